@@ -1,0 +1,84 @@
+"""What users call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import jax
+from jax.extend.core import Primitive
+
+from jaxgk import options
+from jaxgk.ir import registry
+from jaxgk.ir.kernel import keep_p
+from jaxgk.staging import lowering, primitive, transformations  # noqa: F401 (they register the primitive's rules)
+
+Tree = TypeVar("Tree")
+_NOT_GIVEN: Any = object()
+
+
+def check_function(caller: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"jaxgk.{caller} expects a function, not {type(function).__name__} {function!r:.60}. "
+            f"Write jaxgk.{caller}(f)(x), and give options by keyword."
+        )
+
+
+def name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", "function")
+
+
+@overload
+def optimize(function: Callable[..., Any], /, **keywords: Any) -> jax.stages.Wrapped: ...
+@overload
+def optimize(**keywords: Any) -> Callable[[Callable[..., Any]], jax.stages.Wrapped]: ...
+def optimize(function: Any = _NOT_GIVEN, /, **keywords: Any) -> Any:
+    """Compiles a function as `jax.jit` does, with its elementwise work, reductions and scatters in fused kernels.
+
+    >>> import jax.numpy as jnp, jaxgk
+    >>> @jaxgk.optimize
+    ... def nearest(x, y):
+    ...     return ((x[:, None] - y[None]) ** 2).sum(-1).min(1)
+    >>> nearest(jnp.ones((1000, 3)), jnp.zeros((2000, 3))).shape
+    (1000,)
+
+    Args:
+        function: The function to compile. Leave it out to get a decorator.
+        **keywords: Those of `jax.jit`, and the options in `docs/api.md`.
+
+    Returns:
+        A jitted function, with `lower`, `trace` and `eval_shape`.
+    """
+    ours, for_jit = options.parse(keywords)
+    if function is _NOT_GIVEN:
+        return functools.partial(optimize, **keywords)
+    check_function("optimize", function)
+    # Tracing through a jit of its own gives the function the same arguments, and its errors the same words.
+    inner = jax.jit(function, **{key: for_jit[key] for key in ("static_argnums", "static_argnames") if key in for_jit})
+
+    @functools.wraps(function, updated=())
+    def outer(*args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return function(*args, **kwargs)
+        return primitive.staged(lambda: inner(*args, **kwargs), ours, name_of(function))
+
+    return jax.jit(outer, **for_jit)
+
+
+def keep(values: Tree) -> Tree:
+    """Returns its argument, and stops jaxgk from fusing or recomputing across it. It takes any pytree of arrays."""
+    return jax.tree.map(keep_p.bind, values)
+
+
+def register(primitive: Primitive, meaning: Callable[..., Any]) -> None:
+    """Lets a primitive of your own fuse, by saying what it computes in terms of JAX's operations.
+
+    Args:
+        primitive: A `jax.extend.core.Primitive`. Its own rules still serve `grad`, `vmap` and plain `jax.jit`.
+        meaning: Takes the primitive's operands, and its parameters by keyword, and returns its results.
+    """
+    if not isinstance(primitive, Primitive):
+        raise TypeError(f"jaxgk.register expects a jax.extend.core.Primitive first, not {primitive!r}.")
+    if not callable(meaning):
+        raise TypeError(f"jaxgk.register expects a function that computes {primitive.name} second, not {meaning!r}.")
+    registry.EXPANSIONS[primitive] = meaning

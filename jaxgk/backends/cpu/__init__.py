@@ -1,0 +1,1 @@
+"""Sweeps as LLVM vector code, called through `jax.ffi` on XLA's thread pool."""

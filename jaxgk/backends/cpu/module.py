@@ -1,0 +1,120 @@
+"""A launch as one LLVM module: a function for each phase, and the handler that XLA calls."""
+
+import math
+import sys
+
+from jaxgk.backends.cpu import arithmetic, loops, runtime, schedule
+from jaxgk.backends.cpu.builder import Builder, Value, constant
+from jaxgk.backends.cpu.host import Host
+from jaxgk.backends.cpu.memory import Memory
+from jaxgk.backends.cpu.phases import TASK, Launch, Phase
+from jaxgk.backends.cpu.stages import is_local
+from jaxgk.backends.cpu.values import Position, Scope
+from jaxgk.ir import rows
+from jaxgk.ir.expr import BOOL, I64, walk
+from jaxgk.ir.index import Buffer
+
+HUGE_BYTES = 4 * 2**20  # from which an output is worth asking huge pages for
+_TASK, _TASKS = Value("%task", I64), Value("%tasks", I64)
+
+
+class _PhaseWriter:
+    def __init__(self, phase: Phase, arguments: list[Buffer], host: Host) -> None:
+        self.phase, self.host, self.b = phase, host, Builder()
+        self._pointers = {}
+        for number, buffer in enumerate(arguments):
+            self._pointers[buffer.name] = self.b.named(
+                f"load ptr, ptr {self.b.pointer('%buffers', I64, constant(number))}"
+            )
+        self.scope = Scope(self.b, Memory(self.b, self._pointer), {TASK: Position(_TASK)})
+
+    def _pointer(self, buffer: Buffer) -> str:
+        if is_local(buffer) and buffer.name not in self._pointers:
+            self._pointers[buffer.name] = self.b.stack(arithmetic.memory_type(buffer.dtype), buffer.size)
+        return self._pointers[buffer.name]
+
+    def _share(self, count: int) -> tuple[Value, Value]:
+        """This task's part of `range(count)`."""
+        b = self.b
+        start, stop = (b.binary("udiv", b.binary("mul", b.binary("add", _TASK, n), count), _TASKS) for n in (0, 1))
+        return start, stop
+
+    def _stages(self, scope: Scope, filled: Value, grain: int) -> None:
+        slot = self.phase.slot
+        known = {slot: loops.Range(constant(0), filled, grain)}
+        ragged = slot if grain != slot.extent else None
+        for number, whole in enumerate(self.phase.stages):
+            first = schedule.choose(whole, self.host, ragged)
+            for stage in schedule.hoisted(whole, first, slot, f"hoisted{number}"):
+                loops.emit(scope, stage, first if stage is whole else schedule.choose(stage, self.host, ragged), known)
+
+    def _consecutive_rows(self) -> None:
+        b, count, block = self.b, self.phase.count, self.phase.slot.extent
+        with b.loop(*self._share(-(-count // block))) as number:
+            start = b.binary("mul", number, block)
+            left = b.intrinsic("smin", b.binary("sub", constant(count), start), constant(block))
+            scope = self.scope.inner({self.phase.start: Position(start)})
+            self._stages(
+                scope, left if count % block else constant(block), math.gcd(count, block) if count % block else block
+            )
+
+    def _owned_rows(self) -> None:
+        b, phase, owner = self.b, self.phase, self.phase.owner
+        assert owner is not None
+        low, high = self._share(owner.extent)
+        next_row, filled = b.variable(constant(0)), b.variable(constant(0))
+        blocks = b.label()
+        with b.when(b.binary("icmp slt", b.get(next_row), phase.count), blocks):
+            b.set(filled, constant(0))
+            scan = b.label()
+            row, slot = b.get(next_row), b.get(filled)
+            with b.when(
+                b.binary("and", b.binary("icmp slt", row, phase.count), b.binary("icmp slt", slot, phase.slot.extent)),
+                scan,
+            ):
+                scope = self.scope.inner({rows.row_axis(phase.count): Position(row)})
+                scope.evaluate(walk([owner]), {})
+                key = b.binary("sub", arithmetic.convert(b, scope.value(owner, {}), I64), low)
+                b.store(b.pointer(self._pointer(phase.chosen), I64, slot), row)
+                is_ours = b.binary("icmp ult", key, b.binary("sub", high, low))
+                b.set(filled, b.binary("add", slot, arithmetic.convert(b, is_ours, I64)))
+                b.set(next_row, b.binary("add", row, 1))
+            with b.when(b.binary("icmp sgt", slot, 0)):
+                self._stages(self.scope, slot, 1)
+
+    def text(self, name: str) -> str:
+        self._owned_rows() if self.phase.owner else self._consecutive_rows()
+        return self.b.text(f"define internal void @{name}(ptr %buffers, i64 %task, i64 %tasks) #0")
+
+
+def _run(launch: Launch) -> str:
+    """The function that runs the phases: those from the first to the last parallel one on the pool."""
+    b, table = Builder(), ""
+    for number, buffer in enumerate(launch.outputs, len(launch.inputs)):
+        if buffer.nbytes >= HUGE_BYTES and sys.platform == "linux":
+            pointer = b.named(f"load ptr, ptr {b.pointer('%buffers', I64, constant(number))}")
+            b.do(f"call void @jaxgk_ask_huge_pages(ptr {pointer}, i64 {buffer.nbytes})")
+    parallel = [number for number, phase in enumerate(launch.phases) if phase.tasks > 1]
+    pooled = range(parallel[0], parallel[-1] + 1) if parallel else range(0)
+    for number in range(len(launch.phases)):
+        if number not in pooled:
+            b.do(f"call void @phase{number}(ptr %buffers, i64 0, i64 1)")
+        elif number == pooled[0]:
+            phases = [(n, launch.phases[n]) for n in pooled]
+            entries = [f"%phase {{ptr @phase{n}, i64 {p.tasks}, {constant(bool(p.owner), BOOL)}}}" for n, p in phases]
+            table = f"@phases = internal constant [{len(entries)} x %phase] [{', '.join(entries)}]\n"
+            b.do(f"call void @jaxgk_run_on_pool(ptr %frame, ptr %buffers, ptr @phases, i64 {len(entries)})")
+    return table + b.text("define internal void @run(ptr %frame, ptr %buffers)")
+
+
+def text(launch: Launch, host: Host) -> str:
+    """The module. Its one public function is `@handler`."""
+    arguments = launch.inputs + launch.outputs
+    writers = [_PhaseWriter(phase, arguments, host) for phase in launch.phases]
+    functions = [writer.text(f"phase{number}") for number, writer in enumerate(writers)]
+    declarations = sorted(set().union(*(writer.b.declarations for writer in writers)))
+    width = 8 * host.vector_bytes
+    attributes = (
+        f'attributes #0 = {{noinline nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"}}'
+    )
+    return "\n".join([runtime.INTERFACE, *declarations, *functions, _run(launch), attributes])

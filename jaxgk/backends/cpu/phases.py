@@ -1,0 +1,132 @@
+"""A sweep as parallel phases: clear the accumulators, run the rows, merge the partial results."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxgk.backends.cpu import stages
+from jaxgk.ir import cost, rows
+from jaxgk.ir import index as ix
+from jaxgk.ir.definitions import Definition
+from jaxgk.ir.expr import I64, Expr, convert, identity
+from jaxgk.ir.index import Buffer, Index
+from jaxgk.ir.sweeps import Sweep
+
+TASK = ix.axis("task", cost.MAX_TASKS)
+MAX_BLOCK = 1024
+NEAR_BYTES, FAR_BYTES = 24 * 1024, 256 * 1024  # what a block may touch, to stay in the first or second cache
+PITCH = 32  # elements; keeps two tasks' partial results out of one cache line
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """`tasks` tasks share `count` rows, and run the stages on each block of them.
+
+    A block holds consecutive rows from `start`. With an `owner`, each task instead has a range of that index's
+    values, and lists in `chosen` the rows that fall in it. Their order is then the same for any number of
+    tasks, and so there is only one task for each thread.
+    """
+
+    count: int
+    tasks: int
+    slot: Index
+    start: Index
+    stages: list[stages.Stage]
+    owner: Index | None
+    chosen: Buffer
+
+
+class Launch(NamedTuple):
+    phases: list[Phase]
+    inputs: list[Buffer]
+    outputs: list[Buffer]  # the sweep's, and then scratch
+    aliases: dict[int, int]  # input to output
+
+
+def _block_size(way: rows.Rows) -> int:
+    partition = way.partition
+    touched = [(buffer, stride) for buffer, stride in (*way.reads, *way.writes.items()) if stride]
+    row_bytes = max(sum(buffer.nbytes for buffer, _ in touched) // way.count + way.local_bytes, 1)
+    block = max(NEAR_BYTES // row_bytes, min(FAR_BYTES // row_bytes, cost.LANES), 1)
+    for buffer, stride in touched:
+        if buffer.size > stride * way.count and buffer.nbytes > cost.CACHE_BYTES:
+            block = max(block, 4096 // (stride * buffer.dtype.itemsize))  # pieces long enough to prefetch
+    share = max(way.count // partition.tasks, min(cost.LANES, way.count // cost.CORES), 1)
+    block = min(block, share, MAX_BLOCK, 2 * cost.LOCAL_BYTES // max(way.local_bytes, 1))
+    return way.count if block == way.count else 1 << int(math.log2(block))
+
+
+def _phase(way: rows.Rows, spans: dict[Definition, rows.Span], outputs: Collection[Buffer]) -> Phase:
+    block, partition = _block_size(way), way.partition
+    slot, start = ix.axis("slot", block), ix.axis("start", way.count if block < way.count else 1)
+    chosen, owner, row = Buffer("local.chosen", I64, block), None, start + slot
+    if partition.collisions == "owned":
+        (owner,) = way.owners
+        row = Index.make("data", I64, (ix.load(chosen, slot),), way.count)
+    return Phase(way.count, partition.tasks, slot, start, stages.stages(spans, outputs, slot, row), owner, chosen)
+
+
+def _alone(definition: Definition, span: rows.Span) -> Phase:
+    way = rows.cut(definition, span)
+    return _phase(way, way.spans, [definition.buffer])
+
+
+def _initialise(buffer: Buffer, size: int, start: Expr | Buffer) -> Phase:
+    """Sets the first `size` elements."""
+    at = ix.axis("d0", size)
+    value = ix.load(start, at) if isinstance(start, Buffer) else start
+    domain = (at,) if size > 1 else ()
+    value = value if buffer.dtype.itemsize < 4 else convert(value, buffer.dtype)
+    return _alone(Definition(buffer._replace(size=size), domain, at, value), domain)
+
+
+def _merge(definition: Definition, partial: Buffer, copies: int) -> Phase:
+    copy, at = ix.axes_of((copies, definition.buffer.size))
+    value = ix.load(partial, copy * (partial.size // copies) + at)
+    domain = tuple(axis for axis in (copy, at) if axis.axes)
+    if copies == 1:
+        merged = Definition(definition.buffer, domain, at, definition.finish(value))
+    else:
+        merged = Definition(
+            definition.buffer, domain, at, value, combine=definition.combine, primitive=definition.primitive
+        )
+    return _alone(merged, (at,) if at.axes else ())
+
+
+def launch(sweep: Sweep) -> Launch:
+    before, after, scratch, in_place, spans = [], [], [], {}, {}
+    partition = sweep.rows.partition
+    loaded = {node.attr for definition in sweep.definitions for node in definition.loads}
+    for definition in sweep.definitions:
+        span, buffer, how = sweep.rows.spans[definition], definition.buffer, definition.combine
+        if how is None or (definition.start is None and not sweep.collides(definition)):
+            spans[definition] = span
+            continue
+        copies = partition.tasks if partition.collisions == "private" and sweep.collides(definition) else 1
+        neutral = None if how == "set" else identity(how, definition.accumulator)
+        start = definition.start or neutral
+        assert start is not None
+        offset = definition.offset
+        if copies > 1 or not (definition.accumulator == buffer.dtype or definition.unique or how == "set"):
+            pitch = -(-buffer.size // PITCH) * PITCH
+            buffer = Buffer(f"partial.{buffer.name}", definition.accumulator, copies * pitch)
+            offset = offset + TASK * pitch if copies > 1 else offset
+            scratch.append(buffer)
+            assert neutral is not None
+            before.append(_initialise(buffer, buffer.size, neutral))
+            if isinstance(start, Buffer) or start.constant != neutral.constant:
+                before.append(_initialise(buffer, definition.buffer.size, start))
+            after.append(_merge(definition, buffer, copies))
+        elif isinstance(start, Buffer) and start not in loaded and _starts(sweep, start) == 1:
+            in_place[start] = buffer
+        else:
+            before.append(_initialise(buffer, buffer.size, start))
+        spans[dataclasses.replace(definition, buffer=buffer, offset=offset, start=start)] = span
+    inputs = sweep.inputs
+    aliases = {inputs.index(source): sweep.outputs.index(result) for source, result in in_place.items()}
+    return Launch([*before, _phase(sweep.rows, spans, sweep.outputs), *after], inputs, sweep.outputs + scratch, aliases)
+
+
+def _starts(sweep: Sweep, buffer: Buffer) -> int:
+    return sum(definition.start == buffer for definition in sweep.definitions)

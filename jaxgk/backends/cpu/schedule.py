@@ -1,0 +1,207 @@
+"""How to run one stage: which axis is the vector, the order of the loops, and how far each is unrolled."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxgk.backends.cpu.host import Host
+from jaxgk.backends.cpu.stages import Stage
+from jaxgk.ir import cost, nest
+from jaxgk.ir import index as ix
+from jaxgk.ir.definitions import LONGEST_CHAIN
+from jaxgk.ir.expr import F32, TRUE, Expr, walk
+from jaxgk.ir.index import Buffer, Index
+from jaxgk.ir.nest import Statement
+
+MAX_STRIDE = 8  # up to which a strided vector is whole loads and shuffles, and not a gather
+MAX_BODY = 320  # operations in an unrolled loop body
+LATENCY = 10  # of one step of an accumulator, in operations that could have run meanwhile
+HOISTED_BYTES = 32 * 1024
+
+
+class Loop(NamedTuple):
+    axis: Index
+    unroll: int = 1
+    strip: int = 0  # if not 0, this loop only cuts the next one's range into pieces this long
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    vector: Index | None
+    lanes: int
+    loops: tuple[Loop, ...]
+    written_out: tuple[Index, ...] = ()  # axes without a loop
+
+    def width(self, axis: Index) -> int:
+        return self.lanes if axis is self.vector else 1
+
+    def steps(self, axis: Index) -> int:
+        return -(-axis.extent // self.width(axis))
+
+    def accumulating_from(self, statement: Statement) -> int:
+        """The first of the innermost loops over which a statement's terms can meet in registers."""
+        level, chain = len(self.loops), 1
+        while statement.combine not in (None, "set") and level:
+            loop = self.loops[level - 1]
+            chain *= self.trips(level - 1)
+            if loop.axis in statement.address_axes or (is_rounded_sum(statement) and chain > LONGEST_CHAIN):
+                break
+            level -= 1
+        return level
+
+    def trips(self, level: int) -> int:
+        loop = self.loops[level]
+        outer = self.loops[level - 1].strip if level else 0
+        return -(-(outer or loop.axis.extent) // (loop.strip or loop.unroll * self.width(loop.axis)))
+
+
+def is_rounded_sum(statement: Statement) -> bool:
+    return statement.combine == "add" and statement.value.dtype.kind == "f"
+
+
+class _Estimator:
+    """The time of a stage under any schedule, in operations."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        nodes = walk(nest.roots(stage))
+        self.loads = [(node.attr, node.args[0], node.axes) for node in nodes if node.op == "load"]
+        self.arithmetic: Counter[frozenset[Index]] = Counter()
+        for node in nodes:
+            self.arithmetic[node.axes] += 0 if node.op == "load" else cost.operation(node.op)  # type: ignore[assignment]
+        sizes = [s.value.dtype.itemsize for s in stage] + [buffer.dtype.itemsize for buffer, _, _ in self.loads]
+        self.itemsize = 8 if 2 * sizes.count(8) > len(sizes) else F32.itemsize
+
+    def _access(self, schedule: Schedule, buffer: Buffer, offset: Index) -> float:
+        stride = offset.stride(schedule.vector) if schedule.vector else 0
+        if stride is None or not -1 <= stride <= MAX_STRIDE:
+            price = 2.5 * schedule.lanes
+        else:
+            price = 1.5 * stride + 1 if stride > 1 else 1.5
+        moving = next((loop for loop in reversed(schedule.loops) if loop.axis in offset.axes), None)
+        if moving and buffer.nbytes > cost.CACHE_BYTES // 16:
+            # A loop that jumps through memory gets no help from the prefetcher, and its lines evict each other.
+            jump = abs(offset.stride(moving.axis) or 0) * buffer.dtype.itemsize
+            run = schedule.vector.extent if stride and schedule.vector in schedule.written_out else schedule.lanes  # type: ignore[union-attr]
+            if jump > max(2 * run * buffer.dtype.itemsize, 256):
+                price += 8 if moving.axis is not schedule.vector else 2 * schedule.lanes
+        return price
+
+    def time(self, schedule: Schedule, registers: int) -> float:
+        loops = schedule.loops
+        copies = {axis: schedule.steps(axis) for axis in schedule.written_out} | {l.axis: l.unroll for l in loops}
+        depth = {loop.axis: level + 1 for level, loop in enumerate(loops)}
+        entries = list(itertools.accumulate(map(schedule.trips, range(len(loops))), lambda a, b: a * b, initial=1))
+        work = [0.0] * len(entries)  # of one pass through each level
+
+        def charge(axes: frozenset[Index], price: float, level: int | None = None) -> None:
+            level = max([depth.get(axis, 0) for axis in axes], default=0) if level is None else level
+            work[level] += price * math.prod([copies.get(axis, 1) for axis in axes])
+
+        for axes, price in self.arithmetic.items():
+            charge(axes, price)
+        for buffer, offset, axes in self.loads:
+            charge(axes, self._access(schedule, buffer, offset))
+        accumulators = 0
+        for statement in self.stage:
+            level, axes = schedule.accumulating_from(statement), statement.address_axes
+            price = self._access(schedule, statement.buffer, statement.offset)
+            if statement.combine:
+                charge(frozenset(statement.axes), 1)
+                price *= (
+                    2
+                    * statement.buffer.dtype.itemsize
+                    / min(statement.value.dtype.itemsize, statement.buffer.dtype.itemsize)
+                )
+                price += 0 if schedule.vector in axes else 10
+                accumulators += math.prod([copies.get(axis, 1) for axis in axes]) if level < len(loops) else 0
+            charge(axes, price, level)
+        if math.prod(copies.values()) > 1 and (work[-1] > MAX_BODY or accumulators > registers * 3 // 4):
+            return math.inf
+        work[-1] = max(work[-1], LATENCY if accumulators else 0)
+        running = sum((price + 3) * count for price, count in zip(work, entries, strict=True))
+        # Larger code has to earn its compile time.
+        return running * (1 + sum(work) / MAX_BODY / 10)
+
+
+def _natural_order(stage: Stage, estimator: _Estimator) -> list[Index]:
+    """The axes from the slowest in memory to the fastest, as the largest arrays have them."""
+    accesses = [(s.buffer, s.offset) for s in stage] + [(buffer, offset) for buffer, offset, _ in estimator.loads]
+    order = list(stage[0].axes)
+    for _, offset in sorted(accesses, key=lambda access: access[0].nbytes):
+        strides = {axis: abs(stride) for axis in order if (stride := offset.stride(axis))}
+        ranked = iter(sorted(strides, key=lambda axis: -strides[axis]))
+        order = [next(ranked) if axis in strides else axis for axis in order]
+    return order
+
+
+def _with_short_chains(schedule: Schedule, stage: Stage) -> Schedule:
+    """Cuts the innermost loop into strips if a sum would grow inaccurate along it."""
+    if not schedule.loops or schedule.trips(len(schedule.loops) - 1) <= LONGEST_CHAIN:
+        return schedule
+    *outer, inner = schedule.loops
+    if not any(is_rounded_sum(statement) and inner.axis not in statement.address_axes for statement in stage):
+        return schedule
+    strip = Loop(inner.axis, strip=LONGEST_CHAIN * inner.unroll * schedule.width(inner.axis))
+    return dataclasses.replace(schedule, loops=(*outer, strip, inner))
+
+
+def _candidates(order: list[Index], lanes: int, ragged: Index | None) -> Iterator[Schedule]:
+    for vector in order:
+        width = min(lanes, 1 << (vector.extent - 1).bit_length())
+        steps, others = -(-vector.extent // width), [axis for axis in order if axis is not vector]
+        blockings = [{}] + [{axis: min(4, axis.extent)} for axis in others[-2:]]
+        for unrolls in blockings:
+            loops = [Loop(axis, unrolls.get(axis, 1)) for axis in others]
+            if steps <= 8 and vector is not ragged:
+                yield Schedule(vector, width, tuple(loops), (vector,))
+            for position, unroll in itertools.product(range(max(len(loops) - 1, 0), len(loops) + 1), (1, 2, 4)):
+                if unroll <= steps:
+                    yield Schedule(vector, width, (*loops[:position], Loop(vector, unroll), *loops[position:]))
+
+
+def choose(stage: Stage, host: Host, ragged: Index | None) -> Schedule:
+    """The fastest schedule. The `ragged` axis has a length that is only known at run time."""
+    if not stage[0].axes:
+        return Schedule(None, 1, ())
+    estimator = _Estimator(stage)
+    candidates = _candidates(_natural_order(stage, estimator), host.vector_bytes // estimator.itemsize, ragged)
+    return min((_with_short_chains(c, stage) for c in candidates), key=lambda c: estimator.time(c, host.registers))
+
+
+def hoisted(stage: Stage, schedule: Schedule, slot: Index, name: str) -> list[Stage]:
+    """Moves the arithmetic that a stage with short rows would do in scalars into stages that run across the rows."""
+    vector = schedule.vector
+    if vector is None or vector is slot or slot.extent < 8:
+        return [stage]
+    inner = walk(nest.roots(stage), lambda node: vector not in node.axes and not isinstance(node, Index))
+    frontier = [n for n in inner if vector not in n.axes and not isinstance(n, Index) and slot in n.axes]
+    frontier = [
+        node
+        for node in frontier
+        if node.op != "load" and cost.points(node.axes & set(stage[0].axes)) * 8 <= HOISTED_BYTES
+    ]
+    loop_axes = set(stage[0].axes)
+
+    def work(nodes: list[Expr]) -> float:
+        return sum(cost.operation(node.op) * cost.points(node.axes & loop_axes) for node in nodes)
+
+    moved = walk(frontier)
+    staying = work([node for node in inner if vector in node.axes]) / schedule.lanes
+    if (
+        work(moved) - 4 * work(frontier) < staying / 4
+        or sum(cost.points(n.axes & loop_axes) for n in frontier) * 8 > 2 * HOISTED_BYTES
+    ):
+        return [stage]
+    early: dict[tuple[Index, ...], Stage] = {}
+    loads = {}
+    for number, node in enumerate(frontier):
+        axes = tuple(axis for axis in stage[0].axes if axis in node.axes)
+        buffer = Buffer(f"local.{name}.{number}", node.dtype, cost.points(axes))
+        offset = ix.flatten(axes, [axis.extent for axis in axes])
+        early.setdefault(axes, []).append(Statement(buffer, axes, offset, node, TRUE))
+        loads[node] = ix.load(buffer, offset)
+    return [*early.values(), nest.replaced(stage, loads)]

@@ -1,0 +1,119 @@
+"""One block of rows as a sequence of plain loop nests, with what passes between them on the worker's stack."""
+
+import dataclasses
+from collections.abc import Collection
+
+from jaxgk.ir import cost, nest, rows
+from jaxgk.ir import index as ix
+from jaxgk.ir.definitions import Definition
+from jaxgk.ir.expr import TRUE, Expr, identity, rewrite, substitute, walk
+from jaxgk.ir.index import Buffer, Index
+from jaxgk.ir.nest import Statement
+
+Stage = list[Statement]  # they have the same axes, and none reads what another writes
+
+
+class _Locals:
+    """The block's part of each array that a row produces for itself."""
+
+    def __init__(self, spans: dict[Definition, rows.Span], slot: Index) -> None:
+        self._spans, self._slot = spans, slot
+        self._definitions = {definition.buffer: definition for definition in spans}
+
+    def place(self, definition: Definition, offset: Index, span: rows.Span) -> tuple[Buffer, Index]:
+        """Where an element is kept, given its offset in the whole array in terms of a reader's `span`."""
+        whole, count, block = definition.buffer, cost.points(span), self._slot.extent
+        stride = rows.stride(definition.offset, whole, self._spans[definition])
+        rest = offset - rows.row_of(span) * stride
+        outer, inner = rest // (stride * count), rest % (stride * count)
+        buffer = Buffer(f"local.{whole.name}", definition.accumulator, whole.size // count * block)
+        # Short rows are vectorised across the block, so their slots must be adjacent.
+        within = inner * block + self._slot if stride <= cost.SHORT else self._slot * stride + inner
+        return buffer, outer * (stride * block) + within
+
+    def redirect(self, expressions: list[Expr], span: rows.Span) -> list[Expr]:
+        def change(node: Expr) -> Expr:
+            source = self._definitions.get(node.attr) if node.op == "load" else None
+            if source is None:
+                return node
+            value = ix.load(*self.place(source, node.args[0], span), node.args[1])
+            return source.finish(value) if source.combine else value
+
+        return rewrite(expressions, change)
+
+
+def is_local(buffer: Buffer) -> bool:
+    return buffer.name.startswith("local.")
+
+
+def _statements(d: Definition, span: rows.Span, local: _Locals, is_output: bool) -> tuple[Stage, Stage]:
+    """The statements that clear a definition's accumulator, and those that compute it."""
+    own = Statement(d.buffer, d.domain, d.offset, d.value, d.guard, d.combine)
+    (own,) = nest.transform([own], lambda expressions: local.redirect(expressions, span))
+    if d.start is not None:
+        return [], [own]
+    buffer, offset = local.place(d, d.offset, span)
+    kept = dataclasses.replace(own, buffer=buffer, offset=offset)
+    if not d.combine:
+        return [], [kept, own] if is_output else [kept]
+    axes = tuple(axis for axis in d.domain if axis in d.offset.axes)
+    store = Statement(d.buffer, axes, d.offset, d.finish(ix.load(buffer, offset)))
+    return [Statement(buffer, axes, offset, identity(d.combine, buffer.dtype))], [kept, store] if is_output else [kept]
+
+
+def _local_loads(statements: Stage) -> list[Expr]:
+    return [node for node in walk(nest.roots(statements)) if node.op == "load" and is_local(node.attr)]
+
+
+def _stored_values(stage: Stage) -> dict[Expr, Expr]:
+    """What a load of each element that the stage sets would give."""
+    return {
+        ix.load(s.buffer, s.offset): s.value for s in stage if is_local(s.buffer) and s.guard is TRUE and not s.combine
+    }
+
+
+def _ordered(statements: list[Statement]) -> list[Stage]:
+    """Puts each statement in the first stage that has its axes and comes after what it reads."""
+    stages: list[Stage] = []
+    written: dict[Buffer, int] = {}
+    for statement in statements:
+        loads = _local_loads([statement])
+        first = max([written.get(node.attr, 0) for node in loads], default=0)
+        number = len(stages)
+        for candidate in range(first, len(stages)):
+            if set(stages[candidate][0].axes) == set(statement.axes):
+                at_hand = _stored_values(stages[candidate])
+                if all(written.get(node.attr) != candidate or node in at_hand for node in loads):
+                    number = candidate
+                    (statement,) = nest.replaced([statement], at_hand)
+                    break
+        if number == len(stages):
+            stages.append([])
+        stages[number].append(statement)
+        written[statement.buffer] = max(number, written.get(statement.buffer, 0))
+    return stages
+
+
+def _without_dead_stores(stages: list[Stage]) -> list[Stage]:
+    read: set[Buffer] = set()
+    kept = []
+    for stage in reversed(stages):
+        live = [statement for statement in stage if statement.buffer in read or not is_local(statement.buffer)]
+        read.update(node.attr for node in _local_loads(live))
+        kept.append(live)
+    return [stage for stage in reversed(kept) if stage]
+
+
+def stages(spans: dict[Definition, rows.Span], outputs: Collection[Buffer], slot: Index, row: Index) -> list[Stage]:
+    """The stages of definitions that are in order. `row` is the row that a block has in its `slot`."""
+    local, clears, statements = _Locals(spans, slot), [], []
+    for definition, span in spans.items():
+        clearing, computing = _statements(definition, span, local, definition.buffer in outputs)
+        clears += [part for statement in clearing for part in nest.over_one_row(statement, span)]
+        statements += [part for statement in computing for part in nest.over_one_row(statement, span)]
+    ordered = _without_dead_stores(_ordered(clears) + _ordered(statements))
+    count = cost.points(next(iter(spans.values())))
+    replacements = {rows.row_axis(count): row} if count > 1 else {}
+    loop = (slot,) if slot.axes else ()
+    placed = [nest.transform(stage, lambda roots: substitute(roots, replacements)) for stage in ordered]
+    return [[dataclasses.replace(s, axes=loop + s.axes) for s in stage] for stage in placed]

@@ -1,0 +1,82 @@
+"""Every difference between the JAX versions that jaxgk supports, and every use of JAX's private modules."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
+
+from jax._src import checkify, source_info_util
+from jax._src.interpreters import batching
+from jax.core import ShapedArray
+from jax.extend import core
+
+# A jaxpr with the values of its constants. From 0.11 this is `Jaxpr` itself.
+Closed = Any
+CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"})
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
+
+
+def closed(jaxpr: Any) -> Closed:
+    """A sub-jaxpr from an equation's parameters. On 0.10 some are open, and have no constants."""
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def in_form_of(original: Any, jaxpr: Closed) -> Any:
+    """`jaxpr`, open or closed as the parameter that it replaces is."""
+    return jaxpr if isinstance(original, core.ClosedJaxpr) else jaxpr.jaxpr
+
+
+def make_jaxpr(constants: dict, inputs: Sequence, outputs: Sequence, eqns: Sequence[core.JaxprEqn]) -> Closed:
+    effects = frozenset().union(*[eqn.effects for eqn in eqns if eqn.effects])
+    names = core.DebugInfo("jaxgk", "program", None, None)
+    return core.ClosedJaxpr(core.Jaxpr(list(constants), inputs, outputs, eqns, effects, names), [*constants.values()])
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and of carries among a scan's operands."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carries, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def batch_jaxpr(jaxpr: Closed, axis: Any, dimensions: tuple[int | None, ...]) -> tuple[Closed, Sequence[int | None]]:
+    """A jaxpr under vmap, and which dimension of each result is the batch, if any is."""
+    return batching.batch_jaxpr2(jaxpr, axis, dimensions)
+
+
+def has_only_arrays(inputs: Sequence[core.Var], eqns: Sequence[core.JaxprEqn]) -> bool:
+    """False if there are refs, tokens or symbolic shapes, which passes do not handle."""
+    avals = {var.aval for var in inputs} | {var.aval for eqn in eqns for var in eqn.outvars}
+    return all(isinstance(aval, ShapedArray) and all(isinstance(n, Integral) for n in aval.shape) for aval in avals)
+
+
+def is_jax_own(call: core.JaxprEqn) -> bool:
+    """Whether a call is to one of JAX's own functions."""
+    jaxpr = next(value for value in call.params.values() if is_jaxpr(value))
+    return not source_info_util.is_user_filename(closed(jaxpr).jaxpr.debug_info.func_filename or "")
+
+
+def source_line(eqn: core.JaxprEqn) -> str | None:
+    """`file:line` of the user's code that made an equation."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    return frame and f"{frame.file_name}:{frame.start_line}"
+
+
+def sparse_expansion(name: str) -> Callable[..., Any] | None:
+    """JAX's own version of a sparse product in gathers and segment sums, which it otherwise keeps for lowering."""
+    if name not in ("bcoo_dot_general", "bcoo_dot_general_sampled", "bcsr_dot_general"):
+        return None
+    return getattr(importlib.import_module(f"jax.experimental.sparse.{name[:4]}"), f"_{name}_impl")
+
+
+def let_checkify_see_through(primitive: core.Primitive, body: Callable[..., Closed]) -> None:
+    """Makes checkify instrument the jaxpr that `body` finds in the parameters, in the primitive's place."""
+
+    def rule(error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
+        return checkify.checkify_jaxpr(body(**params), enabled, error, *args)
+
+    checkify.error_checks[primitive] = rule

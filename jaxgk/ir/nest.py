@@ -1,0 +1,86 @@
+"""The loop nest of a sweep: statements over one row, whose inner axes are named so that loops can be shared."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from jaxgk.ir import cost, rows
+from jaxgk.ir import index as ix
+from jaxgk.ir.expr import FALSE, TRUE, Expr, substitute, walk
+from jaxgk.ir.index import Buffer, Index
+
+MAX_COPIES = 16  # of a statement whose short axes are written out
+
+
+@dataclasses.dataclass(frozen=True)
+class Statement:
+    """For each point of `axes` where `guard` holds, `buffer[offset]` is set to, or combined with, `value`."""
+
+    buffer: Buffer
+    axes: tuple[Index, ...]
+    offset: Index
+    value: Expr
+    guard: Expr = TRUE
+    combine: str | None = None
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [self.offset, self.value, self.guard]
+
+    @property
+    def address_axes(self) -> frozenset[Index]:
+        """The axes along which terms do not meet."""
+        return self.offset.axes | self.guard.axes
+
+
+def roots(statements: list[Statement]) -> list[Expr]:
+    return [root for statement in statements for root in statement.roots]
+
+
+def transform(statements: list[Statement], change: Callable[[list[Expr]], list]) -> list[Statement]:
+    """Applies a function of expressions to those of all the statements at once."""
+    new = iter(change(roots(statements)))
+    return [dataclasses.replace(s, offset=next(new), value=next(new), guard=next(new)) for s in statements]
+
+
+def replaced(statements: list[Statement], replacements: dict) -> list[Statement]:
+    return transform(statements, lambda expressions: substitute(expressions, replacements))
+
+
+def _divisions(statement: Statement) -> int:
+    return sum(node.op in ("quotient", "remainder") for node in walk(statement.roots))
+
+
+def _coalesced(statement: Statement) -> Statement:
+    """Joins neighbouring axes that always move together, where the inner one would leave lanes idle."""
+    for position in reversed(range(1, len(statement.axes))):
+        outer, inner = statement.axes[position - 1 : position + 1]
+        if inner.extent % cost.LANES:
+            both = ix.axis(outer.name + inner.name, outer.extent * inner.extent)
+            (joined,) = replaced([statement], {outer: both // inner.extent, inner: both % inner.extent})
+            if _divisions(joined) <= _divisions(statement):
+                axes = (*statement.axes[: position - 1], both, *statement.axes[position + 1 :])
+                statement = dataclasses.replace(joined, axes=axes)
+    return statement
+
+
+def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
+    """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
+    inner = tuple(axis for axis in statement.axes if axis not in span)
+    (statement,) = replaced([dataclasses.replace(statement, axes=inner)], rows.row_indices(span))
+    statement = _coalesced(statement)
+    short: list[Index] = []
+    for axis in reversed(statement.axes):
+        if axis.extent <= cost.SHORT and cost.points([axis, *short]) <= MAX_COPIES:
+            short.insert(0, axis)
+    seen: Counter[int] = Counter()
+    names = {}
+    for axis in statement.axes:
+        if axis not in short:
+            names[axis] = ix.axis(f"i{axis.extent}.{seen[axis.extent]}", axis.extent)
+            seen[axis.extent] += 1
+    statement, copies = dataclasses.replace(statement, axes=tuple(names.values())), []
+    for point in itertools.product(*(range(axis.extent) for axis in short)):
+        copies += replaced([statement], names | dict(zip(short, map(ix.fixed, point), strict=True)))
+    return [copy for copy in copies if copy.guard is not FALSE]

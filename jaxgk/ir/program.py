@@ -1,0 +1,172 @@
+"""A jaxpr in the form that passes edit, and the few questions that all of them ask of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgk.ir import compat
+
+Atom = Any  # a Var or a Literal
+
+# The equations whose bodies get the same passes as the program around them.
+BODY_PARAMS = {
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "remat2": ("jaxpr",),
+}
+
+
+def shape(atom: Atom) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+def size(atom: Atom) -> int:
+    return math.prod(atom.aval.shape)
+
+
+def nbytes(atom: Atom) -> int:
+    return size(atom) * atom.aval.dtype.itemsize
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def producers(eqns: Iterable[JaxprEqn]) -> dict[Var, JaxprEqn]:
+    return {var: eqn for eqn in eqns for var in eqn.outvars}
+
+
+def users(eqns: Iterable[JaxprEqn]) -> defaultdict[Var, list[JaxprEqn]]:
+    """The equations that read each variable, once for each time that they do."""
+    found = defaultdict(list)
+    for eqn in eqns:
+        for var in variables(eqn.invars):
+            found[var].append(eqn)
+    return found
+
+
+def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """What the equations read and do not compute, in order of first use."""
+    made = producers(eqns)
+    return list(dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made))
+
+
+def needed_for(results: Iterable[Atom], made: dict[Var, JaxprEqn], given: Callable[[Var], bool]) -> list[JaxprEqn]:
+    """The equations that compute `results` from the variables that are `given` or not in `made`, in order."""
+    order, seen = [], set()
+    stack = [(made[var], False) for var in reversed(variables(results)) if var in made]
+    while stack:
+        eqn, ready = stack.pop()
+        if ready:
+            order.append(eqn)
+        elif eqn.outvars[0] not in seen:
+            seen.add(eqn.outvars[0])
+            stack.append((eqn, True))
+            stack += [(made[var], False) for var in reversed(variables(eqn.invars)) if var in made and not given(var)]
+    return order
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    inputs: Sequence[Var]
+    eqns: Sequence[JaxprEqn]
+    outputs: Sequence[Atom]
+    constants: dict[Var, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(jaxpr: Any) -> Program:
+        whole = compat.closed(jaxpr)
+        inner = whole.jaxpr
+        return Program(inner.invars, inner.eqns, inner.outvars, dict(zip(inner.constvars, whole.consts, strict=True)))
+
+    def to_jaxpr(self) -> compat.Closed:
+        return compat.make_jaxpr(self.constants, self.inputs, self.outputs, self.eqns)
+
+    def with_eqns(self, eqns: Iterable[JaxprEqn]) -> Program:
+        return dataclasses.replace(self, eqns=list(eqns))
+
+    def pruned(self, narrow: Callable[[JaxprEqn, set[Var]], JaxprEqn] = lambda eqn, _: eqn) -> Program:
+        """Without dead equations. `narrow` may shrink a live one, given the variables that are live after it."""
+        live, kept = set(variables(self.outputs)), []
+        for eqn in reversed(self.eqns):
+            if eqn.effects or not live.isdisjoint(eqn.outvars):
+                kept.append(narrow(eqn, live))
+                live.update(variables(kept[-1].invars))
+        constants = {var: value for var, value in self.constants.items() if var in live}
+        return Program(self.inputs, kept[::-1], self.outputs, constants)
+
+
+def bodies(eqn: JaxprEqn) -> list[Program]:
+    """The programs inside a loop, a conditional or a checkpoint."""
+    params = [eqn.params[name] for name in BODY_PARAMS.get(eqn.primitive.name, ())]
+    return [Program.of(body) for param in params for body in ([param] if compat.is_jaxpr(param) else param)]
+
+
+def nested(program: Program) -> Iterator[Program]:
+    """A program and all the bodies in it, at any depth."""
+    yield program
+    for eqn in program.eqns:
+        for body in bodies(eqn):
+            yield from nested(body)
+
+
+def map_bodies(program: Program, change: Callable[[Program, JaxprEqn], Program]) -> Program:
+    """Replaces each body one level down by `change(body, the equation that holds it)`."""
+
+    def changed(param: Any, eqn: JaxprEqn) -> Any:
+        if not compat.is_jaxpr(param):
+            return tuple(changed(branch, eqn) for branch in param)
+        before = Program.of(param)
+        after = change(before, eqn)
+        can_hold_constants = param is compat.closed(param) and eqn.primitive.name != "remat2"
+        if after is before or (after.constants and not can_hold_constants):
+            return param
+        return compat.in_form_of(param, after.to_jaxpr())
+
+    def visit(eqn: JaxprEqn) -> JaxprEqn:
+        names = BODY_PARAMS.get(eqn.primitive.name)
+        return (
+            eqn.replace(params=eqn.params | {name: changed(eqn.params[name], eqn) for name in names}) if names else eqn
+        )
+
+    return program.with_eqns(map(visit, program.eqns))
+
+
+def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
+    """Runs, or traces, a jaxpr with plain JAX."""
+    whole = compat.closed(jaxpr)
+    return jax.core.eval_jaxpr(whole.jaxpr, whole.consts, *args)
+
+
+def trace(function: Callable[..., Any], avals: Iterable[Any]) -> Program:
+    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    return Program.of(jax.make_jaxpr(function)(*specs))
+
+
+@functools.lru_cache(4096)
+def trace_cached(function: Callable[..., Any], avals: tuple[Any, ...], *static: Any) -> Program:
+    """`function(*arrays, *static)` as a program. For small functions that are needed again and again."""
+    return trace(lambda *arrays: function(*arrays, *static), avals)
+
+
+def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], origin: JaxprEqn) -> list[JaxprEqn]:
+    """The equations of `piece`, reading `operands`, writing `results`, and with the source line of `origin`.
+
+    Each output of the piece must be computed by it, and be another variable than its other outputs.
+    """
+    names = dict(zip(piece.inputs, operands, strict=True)) | dict(zip(piece.outputs, results, strict=True))
+    eqns = []
+    for eqn in piece.eqns:
+        invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
+        outvars = [names.setdefault(var, Var(var.aval)) for var in eqn.outvars]
+        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=origin.source_info))
+    return eqns

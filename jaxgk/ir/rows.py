@@ -1,0 +1,186 @@
+"""Ways to cut definitions into rows, and what each way costs.
+
+A sweep runs its definitions one block of rows at a time. Definitions can share a sweep when each reads of the
+others only what the same row has produced, since that is still in cache and needs no other task.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from jaxgk.ir import cost
+from jaxgk.ir import index as ix
+from jaxgk.ir.definitions import Definition
+from jaxgk.ir.expr import substitute
+from jaxgk.ir.index import Buffer, Index
+
+Span = tuple[Index, ...]  # the axes of a definition's domain that, flattened, count the rows
+Collisions = Literal["none", "private", "owned"]
+MAX_OWNERS = 16  # every owner scans all the indices
+
+
+def row_axis(count: int) -> Index:
+    return ix.axis("row", count)
+
+
+def row_indices(span: Span) -> dict[Index, Index]:
+    """Each axis of a span in terms of the row."""
+    return dict(zip(span, ix.unflatten(row_axis(cost.points(span)), [axis.extent for axis in span]), strict=True))
+
+
+def row_of(span: Span) -> Index:
+    return ix.flatten(span, [axis.extent for axis in span])
+
+
+class _Access(NamedTuple):
+    step: int | None  # from one row to the next, apart from indices in the data; None if that varies
+    stride: int  # the same if the element's offset tells its row, and otherwise 0
+
+
+@functools.lru_cache(4096)
+def _access(offset: Index, size: int, span: Span) -> _Access:
+    if not span:
+        return _Access(0, size)
+    factors = dict(offset.terms)
+    step = factors.get(span[-1], 0)
+    rest = offset - row_of(span) * step
+    if any(atom.op != "data" and not atom.axes.isdisjoint(span) for atom, _ in rest.terms):
+        return _Access(None, 0)
+    period = step * cost.points(span)
+    return _Access(step, step if step > 0 and size % period == 0 and (rest % period).high < step else 0)
+
+
+def stride(offset: Index, buffer: Buffer, span: Span) -> int:
+    """`s` such that row r touches only the offsets where `offset // s % rows == r`, or 0."""
+    return _access(offset, buffer.size, span).stride
+
+
+class Partition(NamedTuple):
+    """How rows are shared out, and how tasks that write to the same element are kept apart."""
+
+    time: float
+    tasks: int
+    collisions: Collisions
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """One way to cut some definitions into the same number of rows."""
+
+    count: int
+    spans: dict[Definition, Span]
+    reads: dict[tuple[Buffer, int], float]  # the cost of each array that is read, by its stride
+    writes: dict[Buffer, int]  # the stride at which others in the sweep may read it, or 0
+    work: float  # apart from the reads
+    local_bytes: int  # of one row's values
+    private_bytes: float  # of one task's partial results
+    owners: frozenset[Index | None]  # the indices by which colliding rows could be shared out
+
+    def join(self, other: Rows) -> Rows | None:
+        if self.count != other.count:
+            return None
+        reads, writes, local = {}, self.writes | other.writes, self.local_bytes + other.local_bytes
+        for (buffer, step), price in (*self.reads.items(), *other.reads.items()):
+            if buffer not in writes:
+                reads[buffer, step] = price
+            elif step and step == writes[buffer]:
+                local += buffer.size // self.count * max(buffer.dtype.itemsize, 4)
+            else:
+                return None
+        if local > cost.LOCAL_BYTES:
+            return None
+        work, private = self.work + other.work, self.private_bytes + other.private_bytes
+        return Rows(
+            self.count, self.spans | other.spans, reads, writes, work, local, private, self.owners | other.owners
+        )
+
+    @functools.cached_property
+    def total_work(self) -> float:
+        return self.work + sum(self.reads.values())
+
+    @functools.cached_property
+    def partition(self) -> Partition:
+        work = self.total_work
+        tasks = cost.tasks_for(work, min(self.count, cost.MAX_TASKS))
+        # Among equals, the finest rows leave the fewest tails.
+        launch = cost.LAUNCH - math.log(self.count)
+        if not self.owners:
+            return Partition(launch + work / min(tasks, cost.CORES), tasks, "none")
+        room = max(cost.PRIVATE_BYTES, sum(buffer.nbytes for buffer, _ in self.reads) / 16)
+        merging = 2 * cost.MEMORY_BYTE * self.private_bytes
+        copies = cost.tasks_for(work, int(min(tasks, room / self.private_bytes, work / 4 / merging)))
+        extra = 0 if math.isinf(merging) else merging * copies
+        best = Partition(launch + (work + extra) / min(copies, cost.CORES), copies, "private")
+        if len(self.owners) == 1 and None not in self.owners and tasks > 1:
+            scan = 1.5 * cost.RANDOM_ACCESS * self.count
+            time = launch + scan + (work + scan * len(self.reads)) / min(tasks, cost.CORES)
+            best = min(best, Partition(time, min(tasks, MAX_OWNERS), "owned"))
+        return best
+
+
+def collides(definition: Definition, span: Span) -> bool:
+    """Whether different rows can write to the same element."""
+    return not (definition.unique or stride(definition.offset, definition.buffer, span))
+
+
+def _moving(definition: Definition, buffer: Buffer, offset: Index, span: Span) -> float:
+    """The cost of one access, over the whole domain."""
+    count, access = cost.points(span), _access(offset, buffer.size, span)
+    points = cost.points(offset.axes)
+    price = cost.traffic(buffer.nbytes) * min(1, points / buffer.size)
+    has_long_rows = any(axis.extent >= 8 and axis not in span for axis in definition.domain)
+    for atom, _ in offset.terms:
+        if atom.op == "data":
+            price += (
+                cost.RANDOM_ACCESS * cost.points(atom.axes) + cost.traffic(buffer.nbytes) / buffer.size * points / 4
+            )
+    if access.step is None:
+        return price + cost.RANDOM_ACCESS * (count if has_long_rows else cost.points(definition.domain))
+    if buffer.nbytes <= cost.CACHE_BYTES:
+        return price
+    if offset.axes.isdisjoint(span):
+        return price * max(1, count / 32)
+    run = abs(access.step) * count
+    if 0 < run < points:  # rows are not the outermost dimension, so a block is many pieces
+        return price * (3 if run * buffer.dtype.itemsize < 1024 * cost.CORES else 1.2)
+    return price
+
+
+def cut(definition: Definition, span: Span) -> Rows:
+    buffer, count = definition.buffer, cost.points(span)
+    reads: dict[tuple[Buffer, int], float] = {}
+    for node in definition.loads:
+        key = node.attr, stride(node.args[0], node.attr, span)
+        reads[key] = max(reads.get(key, 0), _moving(definition, node.attr, node.args[0], span))
+    loaded = {source for source, _ in reads}
+    for source in definition.reads:
+        if source not in loaded or source == definition.start:
+            reads.setdefault((source, 0), 0)
+    own = 0 if definition.start is not None else stride(definition.offset, buffer, span)
+    wide = buffer.size * definition.accumulator.itemsize
+    private, owners = 0.0, frozenset[Index | None]()
+    if collides(definition, span):
+        private, leading = math.inf if definition.combine == "set" else wide, definition.leading
+        is_ownable = leading is not None and leading.axes <= set(span)
+        owners = frozenset(substitute([leading], row_indices(span)) if leading and is_ownable else [None])
+    work = definition.arithmetic + 2 * _moving(definition, buffer, definition.offset, span)
+    local = wide // count if own and definition.combine else 0
+    return Rows(count, {definition: span}, reads, {buffer: own}, work, local, private, owners)
+
+
+def _spans(domain: Span) -> Iterator[Span]:
+    if not domain:
+        yield ()
+    for start in range(len(domain)):
+        for stop in range(start + 1, len(domain) + 1):
+            yield domain[start:stop]
+
+
+def ways(definition: Definition) -> list[Rows]:
+    """Each way to cut one definition. The whole domain as rows is always among them."""
+    candidates = (cut(definition, span) for span in _spans(definition.domain))
+    return [rows for rows in candidates if rows.local_bytes <= cost.LOCAL_BYTES]

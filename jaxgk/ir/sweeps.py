@@ -1,0 +1,108 @@
+"""Grouping a cluster's definitions into as few passes over memory as pay."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgk.ir import cost, rows, storage
+from jaxgk.ir.contraction import Contraction
+from jaxgk.ir.definitions import Definer, Definition
+from jaxgk.ir.index import Buffer
+from jaxgk.ir.rows import Rows
+
+MAX_DEFINITIONS = 24  # in one sweep, as is the next: compile time grows faster than code
+MAX_NODES = 2000
+WAYS_KEPT = 8
+SIBLINGS_TRIED = 3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sweep:
+    """One parallel loop over rows. Its definitions come in an order in which they can run."""
+
+    definitions: list[Definition]
+    rows: Rows
+    outputs: list[Buffer]  # the others live only as long as their block of rows
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        reads = (buffer for definition in self.definitions for buffer in definition.reads)
+        return [buffer for buffer in dict.fromkeys(reads) if buffer not in self.rows.writes]
+
+    def collides(self, definition: Definition) -> bool:
+        return rows.collides(definition, self.rows.spans[definition])
+
+
+class Plan(NamedTuple):
+    sweeps: list[Sweep]
+    definer: Definer
+
+
+def _best(ways: list[Rows]) -> list[Rows]:
+    return sorted(ways, key=lambda way: way.partition.time)[:WAYS_KEPT]
+
+
+def _together(first: list[Rows], second: list[Rows]) -> list[Rows]:
+    """The ways to run two groups as one, if that is no slower than apart."""
+    members = [*first[0].spans, *second[0].spans]
+    if len(members) > MAX_DEFINITIONS or sum([len(member.nodes) for member in members]) > MAX_NODES:
+        return []
+    ways = _best([way for one in first for other in second if (way := one.join(other))])
+    # What passes between them need not reach memory, which is worth some parallelism.
+    passed = {
+        buffer
+        for one, other in ((first, second), (second, first))
+        for buffer, _ in one[0].reads
+        if buffer in other[0].writes
+    }
+    apart = first[0].partition.time + second[0].partition.time
+    apart += sum(cost.keeping(buffer.nbytes) for buffer in passed) / cost.CORES
+    return ways if ways and ways[0].partition.time <= apart else []
+
+
+def _candidates(definitions: list[Definition], sources: list[list[int]]) -> Iterator[tuple[int, int]]:
+    """Pairs worth joining: each definition with what it reads, and then with those that read the same."""
+    for reader, read in enumerate(sources):
+        yield from ((source, reader) for source in sorted(read, reverse=True))
+    readers = defaultdict(list)
+    for number, definition in enumerate(definitions):
+        for buffer in definition.reads:
+            readers[buffer].append(number)
+    for buffer in sorted(readers, key=lambda buffer: -buffer.nbytes):
+        for position, reader in enumerate(readers[buffer] if buffer.size > cost.SHORT else []):
+            yield from (
+                (other, reader) for other in readers[buffer][max(position - SIBLINGS_TRIED, 0) : position][::-1]
+            )
+
+
+def plan(eqns: Sequence[JaxprEqn], outputs: Sequence[Var], recompute: storage.Recompute = "all") -> Plan:
+    """The sweeps that compute `outputs`, in order. Every equation must have a rule."""
+    stored = storage.choose(eqns, outputs, recompute)
+    definer = Definer(eqns, stored)
+    definitions = [definer.define(var) for eqn in eqns for var in eqn.outvars if var in stored]
+    numbers = {definition.buffer: number for number, definition in enumerate(definitions)}
+    sources = [[numbers[buffer] for buffer in d.reads if buffer in numbers] for d in definitions]
+    graph, ways = Contraction(sources), {number: _best(rows.ways(d)) for number, d in enumerate(definitions)}
+    pairs, refused = list(_candidates(definitions, sources)), set()
+    for pair in pairs + pairs:  # a join can remove the cycle that stood in the way of an earlier one
+        first, second = map(graph.find, pair)
+        attempt = ways[first][0], ways[second][0]
+        if first == second or attempt in refused:
+            continue
+        joined = _together(ways[first], ways[second])
+        if not joined:
+            refused.add(attempt)
+        elif (group := graph.merge(first, second)) is not None:
+            ways[group] = joined
+    leaving = {definer.buffer(var) for var in outputs}
+    for reader, read in enumerate(sources):
+        leaving.update(definitions[source].buffer for source in read if graph.find(source) != graph.find(reader))
+    sweeps = []
+    for group in graph.groups():
+        members = [definitions[number] for number in group]
+        results = [member.buffer for member in members if member.buffer in leaving]
+        sweeps.append(Sweep(members, ways[graph.find(group[0])][0], results))
+    return Plan(sweeps, definer)

@@ -1,0 +1,46 @@
+"""What a pass knows beside its program."""
+
+import dataclasses
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgk.ir import accumulations
+from jaxgk.ir.targets import USER_DEFINED, Target
+from jaxgk.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    options: Options
+    target: Target
+    no_kernels: str | None  # why kernels of our own cannot run here
+    writable: frozenset[Var] = frozenset()  # the program's inputs whose buffers it may overwrite
+    in_loop: bool = False
+
+    def table_refusal(self, name: str, entry: str | None = None) -> str | None:
+        """Why the operation table, as the options leave it, lacks a primitive. `entry` is its row in the table."""
+        options, level = self.options, self.target.levels.get(entry or name)
+        if options.enable_cluster_ops_only:
+            return None if name in options.enable_cluster_ops_only else "is not in enable_cluster_ops_only"
+        if name in options.disable_cluster_ops:
+            return "is in disable_cluster_ops"
+        if name in options.enable_cluster_ops:
+            return None
+        if level is None:
+            return f"is not in the {self.target.name} table"
+        return f"needs fusion_ops_level={level}" if level > options.fusion_ops_level else None
+
+    def admits_registered(self, name: str) -> bool:
+        return self.table_refusal(name, USER_DEFINED) is None
+
+    def refusal(self, eqn: JaxprEqn) -> str | None:
+        """Why an equation stays out of every cluster, or None if it may join one."""
+        name = eqn.primitive.name
+        if name == "keep":
+            return "is marked with jaxgk.keep"
+        if reason := accumulations.refusal(eqn) or self.table_refusal(name):
+            return reason
+        is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only
+        if name == "dot_general" and not (self.target.wide_products or is_asked_for or accumulations.is_thin(eqn)):
+            return "is a full matrix product"
+        return None

@@ -1,0 +1,183 @@
+"""Flattens calls, and puts equations in the form in which equal values are seen to be equal."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgk.ir import compat, registry, storage
+from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, updates_of
+from jaxgk.ir.elementwise import ELEMENTWISE
+from jaxgk.ir.expr import DTYPES
+from jaxgk.ir.program import Atom, Program, producers, shape, size, splice, trace, trace_cached, users, variables
+from jaxgk.ir.rules import RULES
+from jaxgk.passes.context import Context
+
+_IDENTITIES = frozenset({"stop_gradient", "copy", "name", "stage"})
+_SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
+
+
+def _callee(eqn: JaxprEqn) -> Program | None:
+    """The body of a call that only groups equations. A checkpoint that a gradient has gone through does more."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "jit" and any(
+        isinstance(s, jax.sharding.Sharding) for s in (*params["in_shardings"], *params["out_shardings"])
+    ):
+        return None
+    if name in compat.CALLS or name in ("optimized", "kernel") or (name == "remat2" and not params["differentiated"]):
+        callee = Program.of(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"])
+        return callee if compat.has_only_arrays([*callee.constants, *callee.inputs], callee.eqns) else None
+    return None
+
+
+def _key(atom: Atom) -> Any:
+    return (atom.aval.dtype, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom
+
+
+def _reshaped(x: jax.Array, to: tuple[int, ...]) -> jax.Array:
+    return lax.reshape(x, to)
+
+
+def _only_moves_unit_axes(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "reshape":
+        return eqn.params["dimensions"] is None
+    if name == "transpose":
+        moved = [d for d in eqn.params["permutation"] if shape(eqn.invars[0])[d] != 1]
+        return moved == sorted(moved)
+    is_reduction = name in REDUCTIONS and name != "dot_general" and name not in ARG_REDUCTIONS
+    if not (is_reduction or name in ("squeeze", "broadcast_in_dim", "slice")):
+        return False
+    return size(eqn.invars[0]) == size(eqn.outvars[0]) > 0 and not isinstance(eqn.invars[0], Literal)
+
+
+class _Simplifier:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.eqns: list[JaxprEqn] = []
+        self.constants: dict[Var, Any] = {}
+        self._made: dict[Var, JaxprEqn] = {}
+        self._known: dict[Any, Sequence[Atom]] = {}
+
+    def inline(self, program: Program, operands: Sequence[Atom], origin: JaxprEqn | None = None) -> list[Atom]:
+        """Adds a program's equations. They take the source line of `origin`, if they have none of the user's."""
+        names: dict[Var, Atom] = dict(zip(program.inputs, operands, strict=True))
+        for var, value in program.constants.items():
+            names[var] = self._known.setdefault(id(value), [Var(var.aval)])[0]
+            self.constants[names[var]] = value
+        for eqn in program.eqns:
+            invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
+            outvars = [Var(var.aval) for var in eqn.outvars]
+            fresh = eqn.replace(invars=invars, outvars=outvars, source_info=(origin or eqn).source_info)
+            names.update(zip(eqn.outvars, self._add(fresh, origin), strict=True))
+        return [atom if isinstance(atom, Literal) else names[atom] for atom in program.outputs]
+
+    def _add(self, eqn: JaxprEqn, origin: JaxprEqn | None = None) -> Sequence[Atom]:
+        name = eqn.primitive.name
+        if name not in _SHAREABLE:
+            return self._other(eqn, origin)
+        if not all(atom.aval.dtype in DTYPES for atom in (*eqn.invars, *eqn.outvars)):
+            return self._shared(eqn)
+        if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
+            return eqn.invars
+        if _only_moves_unit_axes(eqn):
+            return self._reshape(eqn)
+        return (name in ELEMENTWISE and self._before_its_view(eqn)) or self._shared(eqn)
+
+    def _other(self, eqn: JaxprEqn, origin: JaxprEqn | None) -> Sequence[Atom]:
+        name = eqn.primitive.name
+        if name in _IDENTITIES and len(eqn.invars) == 1:
+            return eqn.invars
+        if callee := _callee(eqn):
+            # JAX traces its own functions once, so their equations carry the line of whoever called first.
+            return self.inline(callee, eqn.invars, origin or (eqn if compat.is_jax_own(eqn) else None))
+        expansion = compat.sparse_expansion(name)
+        if eqn.primitive in registry.EXPANSIONS and not eqn.effects and self.context.admits_registered(name):
+            expansion = registry.EXPANSIONS[eqn.primitive]
+        if expansion is None:
+            self.eqns.append(eqn)
+            return eqn.outvars
+        piece = trace(functools.partial(expansion, **eqn.params), (atom.aval for atom in eqn.invars))
+        got, wanted = ([(a.aval.shape, a.aval.dtype.name) for a in atoms] for atoms in (piece.outputs, eqn.outvars))
+        if got != wanted:
+            raise TypeError(f"The function registered for {name} returns {got}, but the primitive returns {wanted}.")
+        return self.inline(piece, eqn.invars, eqn)
+
+    def _shared(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        params = tuple([item for item in eqn.params.items() if item[0] != "fill_value"])
+        key = eqn.primitive, tuple(map(_key, eqn.invars)), params, repr(eqn.params.get("fill_value"))
+        outvars = self._known.setdefault(key, eqn.outvars)
+        if outvars is eqn.outvars:
+            self.eqns.append(eqn)
+            self._made.update(dict.fromkeys(outvars, eqn))
+        return outvars
+
+    def _view(self, atom: Atom, names: tuple[str, ...]) -> JaxprEqn | None:
+        eqn = None if isinstance(atom, Literal) else self._made.get(atom)
+        return (
+            eqn
+            if eqn and eqn.primitive.name in names and (eqn.primitive.name != "reshape" or _only_moves_unit_axes(eqn))
+            else None
+        )
+
+    def _reshape(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        earlier = self._view(eqn.invars[0], ("reshape", "squeeze", "broadcast_in_dim"))
+        earlier = earlier if earlier and _only_moves_unit_axes(earlier) else None
+        source, result = (earlier or eqn).invars[0], eqn.outvars[0]
+        if shape(source) == shape(result):
+            return [source]
+        if earlier and eqn.primitive.name == "reshape":
+            eqn = eqn.replace(invars=[source])
+        elif earlier or (eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim")):
+            (eqn,) = splice(trace_cached(_reshaped, (source.aval,), shape(result)), [source], [result], eqn)
+        # The user's own spelling is kept, since the operation tables go by it, but all spellings share one result.
+        return self._known.setdefault((_key(source), shape(result)), self._shared(eqn))
+
+    def _before_its_view(self, eqn: JaxprEqn) -> Sequence[Atom] | None:
+        """f(broadcast(x), broadcast(y)) is broadcast(f(x, y)), and the same for reshapes."""
+        views = [self._view(atom, ("reshape", "broadcast_in_dim")) for atom in eqn.invars if shape(atom)]
+        first, result = views[0] if views else None, eqn.outvars[0]
+        if first is None or any(
+            view is None or view.params != first.params or shape(view.invars[0]) != shape(first.invars[0])
+            for view in views
+        ):
+            return None
+        if eqn.primitive.name == "bitcast_convert_type" or shape(first.outvars[0]) != shape(result):
+            return None
+        operands = [self._made[atom].invars[0] if shape(atom) else atom for atom in eqn.invars]
+        small = Var(jax.core.ShapedArray(shape(first.invars[0]), result.aval.dtype, result.aval.weak_type))
+        computed = self._add(eqn.replace(invars=operands, outvars=[small]))
+        return self._add(first.replace(invars=list(computed), outvars=[result], source_info=eqn.source_info))
+
+
+def _scatter_into_addend(program: Program) -> Program:
+    """`y + scatter_add(zeros, few)` is `scatter_add(y, few)`, which needs no array of zeros."""
+    made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
+
+    def changed(eqn: JaxprEqn) -> JaxprEqn:
+        for addend, total in (eqn.invars, eqn.invars[::-1]) if eqn.primitive.name == "add_any" else ():
+            scatter = None if isinstance(total, Literal) else made.get(total)
+            if (
+                scatter
+                and scatter.primitive.name == "scatter-add"
+                and len(readers[total]) == 1
+                and total not in results
+            ):
+                fill = storage.fill_value(scatter.invars[0], made)
+                # With many updates, the wait for y would cost a second sweep over what they are made from.
+                if fill is not None and fill.val == 0 and size(updates_of(scatter)) <= size(total):
+                    return scatter.replace(invars=[addend, *scatter.invars[1:]], outvars=eqn.outvars)
+        return eqn
+
+    return program.with_eqns(map(changed, program.eqns))
+
+
+def simplify(program: Program, context: Context) -> Program:
+    simplifier = _Simplifier(context)
+    outputs = simplifier.inline(program, program.inputs)
+    flat = Program(program.inputs, simplifier.eqns, outputs, simplifier.constants).pruned()
+    return _scatter_into_addend(flat).pruned()

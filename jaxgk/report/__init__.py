@@ -1,0 +1,1 @@
+"""What jaxgk did to a program, and what that gained."""

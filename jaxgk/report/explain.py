@@ -1,0 +1,188 @@
+"""`jaxgk.explain`: what the passes do to a function, and why, without running it."""
+
+import dataclasses
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import humanize
+import jax
+from jax.extend.core import JaxprEqn
+from tabulate import tabulate
+
+from jaxgk import api, options
+from jaxgk.ir import compat, liveness, targets
+from jaxgk.ir.kernel import Kernel, clear_p, is_kernel
+from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
+from jaxgk.ir.rules import VIEWS
+from jaxgk.passes import pipeline
+from jaxgk.passes.context import Context
+from jaxgk.staging.lowering import context_for
+
+LARGEST_BUFFERS = 5
+ROWS_PRINTED = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelReport:
+    name: str
+    backend: str
+    primitives: list[str]
+    atomic: bool  # whether it adds into an explicit accumulator
+    source_lines: list[str]
+    reason: str | None  # why XLA runs it
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueReport:
+    primitive: str
+    type: str
+    bytes: int
+    source_line: str | None
+    kernel: str | None  # that computes it
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftToXla:
+    name: str  # of a primitive or a kernel
+    reason: str
+    source_line: str | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The peaks are predictions of working memory, apart from arguments and results."""
+
+    name: str
+    target: str
+    jaxpr: Any
+    kernels: list[KernelReport]
+    recomputed: list[ValueReport]
+    peak_bytes_before: int
+    peak_bytes_after: int
+    largest_buffers: list[ValueReport]
+    left_to_xla: list[LeftToXla]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in types that JSON has, with the jaxpr as text."""
+        return dataclasses.asdict(dataclasses.replace(self, jaxpr=str(self.jaxpr)))
+
+    def __repr__(self) -> str:
+        size = functools.partial(humanize.naturalsize, binary=True)
+        kernels = [
+            (k.name, k.backend, len(k.primitives), "yes" * k.atomic, _brief(k.source_lines)) for k in self.kernels
+        ]
+        left = Counter((item.name, item.reason) for item in self.left_to_xla)
+
+        def values(reports: list[ValueReport]) -> list[tuple]:
+            ranked = sorted(reports, key=lambda value: -value.bytes)
+            return [(v.primitive, v.type, size(v.bytes), _brief([v.source_line])) for v in ranked]
+
+        sections = [
+            f"{self.name} on {self.target}: predicted working memory {size(self.peak_bytes_before)} as written, "
+            f"{size(self.peak_bytes_after)} as rewritten",
+            _table(kernels, "kernel", "back end", "equations", "atomic", "source"),
+            _table(values(self.recomputed), "recomputed", "type", "size", "source"),
+            _table(values(self.largest_buffers), "largest buffers", "type", "size", "source"),
+            _table(
+                [(name, count, reason) for (name, reason), count in left.items()], "left to XLA", "count", "because it"
+            ),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+
+def _brief(lines: Iterable[str | None]) -> str:
+    places = [line.replace("\\", "/").rpartition("/")[2] for line in lines if line]
+    return ", ".join(places[:2]) + (f" and {len(places) - 2} more" if len(places) > 2 else "")
+
+
+def _table(rows: list[tuple], *headers: str) -> str:
+    more = f"\n... and {len(rows) - ROWS_PRINTED} more" if len(rows) > ROWS_PRINTED else ""
+    return tabulate(rows[:ROWS_PRINTED], headers) + more if rows else ""
+
+
+def _kernel_report(eqn: JaxprEqn) -> KernelReport:
+    kernel = Kernel.of(eqn)
+    lines = list(dict.fromkeys(filter(None, map(compat.source_line, kernel.eqns))))
+    return KernelReport(
+        eqn.params["name"], kernel.backend, kernel.primitives, bool(kernel.accumulators), lines, kernel.reason
+    )
+
+
+def _value_report(var: Any, eqn: JaxprEqn) -> ValueReport:
+    kernel = eqn.params["name"] if is_kernel(eqn) else None
+    maker = producers(Kernel.of(eqn).eqns)[var] if kernel else eqn
+    return ValueReport(maker.primitive.name, var.aval.str_short(), nbytes(var), compat.source_line(maker), kernel)
+
+
+def _reason(eqn: JaxprEqn, context: Context) -> str | None:
+    name = eqn.primitive.name
+    if is_kernel(eqn):
+        return Kernel.of(eqn).reason
+    if eqn.primitive is clear_p or name in BODY_PARAMS:
+        return None
+    if name == "copy":
+        return "gives a scatter an accumulator of its own"
+    return context.refusal(eqn) or ("only rearranges elements" if name in VIEWS else "has nothing to fuse with")
+
+
+def _explanation(name: str, written: Program, context: Context) -> Explanation:
+    program = pipeline.rewrite(written, context, name)
+    kernels, recomputed, left, buffers = [], [], [], []
+    for body in nested(program):
+        buffers += [(nbytes(span.var), span) for span in liveness.temporaries(body)]
+        for eqn in body.eqns:
+            if is_kernel(eqn):
+                kernels.append(_kernel_report(eqn))
+                again = (var for var in producers(Kernel.of(eqn).eqns) if var in Kernel.of(eqn).recomputed)
+                recomputed += [_value_report(var, eqn) for var in again]
+            if reason := _reason(eqn, context):
+                what = eqn.params["name"] if is_kernel(eqn) else eqn.primitive.name
+                left.append(LeftToXla(what, reason, compat.source_line(eqn)))
+    largest = [_value_report(s.var, s.eqn) for _, s in sorted(buffers, key=lambda entry: -entry[0])[:LARGEST_BUFFERS]]
+    before = liveness.peak(next(pipeline.steps(written, context))[1])
+    return Explanation(
+        name,
+        context.target.name,
+        program.to_jaxpr(),
+        kernels,
+        recomputed,
+        before,
+        liveness.peak(program),
+        largest,
+        left,
+    )
+
+
+def explain(
+    function: Callable[..., Any], /, *, target: str | None = None, **keywords: Any
+) -> Callable[..., Explanation]:
+    """Reports what `jaxgk.optimize` does to a function. Nothing runs, and no such device is needed.
+
+    >>> import jax, jaxgk
+    >>> report = jaxgk.explain(lambda x: (x * x).sum(0), target="gpu")(jax.ShapeDtypeStruct((4096, 512), "float32"))
+    >>> [(kernel.name, kernel.atomic) for kernel in report.kernels]
+    [('mul_reduce_sum_add', True)]
+
+    Args:
+        function: The function to explain.
+        target: "cpu", "gpu" or "tpu". The default is JAX's default platform.
+        **keywords: Those of `jaxgk.optimize`.
+
+    Returns:
+        A function from arguments, which may be `jax.ShapeDtypeStruct`s, to an `Explanation`.
+    """
+    api.check_function("explain", function)
+    ours, for_jit = options.parse(keywords)
+    chosen = None if target is None else targets.TARGETS[options.one_of("target", target, targets.TARGETS)]
+
+    def report(*args: Any, **kwargs: Any) -> Explanation:
+        traced = jax.jit(function, **for_jit).trace(*args, **kwargs)
+        written = Program.of(traced.lojax.jaxpr)
+        donated = itertools.compress(written.inputs, (info.donated for info in jax.tree.leaves(traced.args_info)))
+        context = context_for(ours, chosen or targets.TARGETS[jax.default_backend()])
+        return _explanation(api.name_of(function), written, dataclasses.replace(context, writable=frozenset(donated)))
+
+    return report

@@ -1,0 +1,31 @@
+"""The `optimized` primitive. It holds an untouched jaxpr, so transformations see the user's own mathematics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+from jaxgk.ir import compat
+from jaxgk.ir.program import Program, evaluate
+from jaxgk.options import Options
+
+optimized_p = Primitive("optimized")
+optimized_p.multiple_results = True
+# Only reached outside jit: under `disable_jit`, and when `debug_nans` looks for the operation at fault.
+optimized_p.def_impl(lambda *args, jaxpr, **_: evaluate(jaxpr, *args))
+optimized_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+optimized_p.to_lojax = lambda *args, jaxpr, **_: evaluate(jaxpr, *args)  # type: ignore[method-assign]
+compat.let_checkify_see_through(optimized_p, lambda jaxpr, **_: jaxpr)
+
+
+def staged(thunk: Callable[[], Any], options: Options, name: str) -> Any:
+    """Calls a function of no arguments as one `optimized` equation. What it closes over becomes the operands."""
+    jaxpr, structure = jax.make_jaxpr(thunk, return_shape=True)()
+    program = Program.of(jaxpr)
+    if compat.has_only_arrays(list(program.constants), program.eqns):
+        hoisted = Program(list(program.constants), program.eqns, program.outputs).to_jaxpr()
+        results = optimized_p.bind(*program.constants.values(), jaxpr=hoisted, options=options, name=name)
+    else:
+        results = evaluate(jaxpr)
+    return jax.tree.unflatten(jax.tree.structure(structure), results)

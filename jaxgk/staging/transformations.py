@@ -1,0 +1,83 @@
+"""How JAX's transformations act on an `optimized` equation: on its jaxpr, and the result is wrapped again."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
+
+from jaxgk.ir import compat
+from jaxgk.ir.program import Program, evaluate
+from jaxgk.staging.primitive import optimized_p, staged
+
+
+def _merged(is_chosen: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """`others`, with the chosen positions taken from `chosen` in turn."""
+    remaining = iter(chosen)
+    return [next(remaining) if flag else other for flag, other in zip(is_chosen, others, strict=True)]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[list, list]:
+    """Two equations, one for the values and one linear in the tangents, which reverse mode can take apart."""
+    is_active = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    is_moved: list[bool] = []
+
+    def function(*active: Any) -> list[Any]:
+        return list(_watch(evaluate(jaxpr, *_merged(is_active, active, primals))))
+
+    def _watch(results: list[Any]) -> list[Any]:
+        # A zero tangent must stay symbolic: multiplied by an infinite derivative further on, it would be NaN.
+        @jax.custom_jvp
+        def identity(*values: Any) -> tuple:
+            return values
+
+        def note(values: tuple, moves: tuple) -> tuple:
+            is_moved[:] = [not isinstance(move, jax.custom_derivatives.SymbolicZero) for move in moves]
+            return values, moves
+
+        identity.defjvp(note, symbolic_zeros=True)
+        return identity(*results)
+
+    results, linear = staged(lambda: jax.linearize(function, *itertools.compress(primals, is_active)), **params)
+    moves = staged(
+        lambda: list(itertools.compress(linear(*itertools.compress(tangents, is_active)), is_moved)), **params
+    )
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, _merged(is_moved, moves, zeros) if is_moved else zeros
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **params: Any) -> list[Any]:
+    is_linear = [ad.is_undefined_primal(arg) for arg in args]
+    is_given = [not isinstance(cotangent, ad.Zero) for cotangent in cotangents]
+
+    def function(*linear: Any) -> list[Any]:
+        return list(itertools.compress(evaluate(jaxpr, *_merged(is_linear, linear, args)), is_given))
+
+    transposed = jax.linear_transpose(function, *(arg.aval for arg in itertools.compress(args, is_linear)))
+    results = staged(lambda: transposed(list(itertools.compress(cotangents, is_given))), **params)
+    return _merged(is_linear, results, [None] * len(args))
+
+
+def _batch(axis: Any, args: Sequence[Any], dimensions: Sequence[int | None], *, jaxpr: Any, **params: Any) -> tuple:
+    batched, result_dimensions = compat.batch_jaxpr(jaxpr, axis, tuple(dimensions))
+    return staged(lambda: evaluate(batched, *args), **params), result_dimensions
+
+
+def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """XLA cannot prune the unused results of a kernel."""
+    eqn = rest[-1]  # newer versions also pass which refs are live, and these equations take none
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    jaxpr, needed = pe.dce_jaxpr(eqn.params["jaxpr"].jaxpr, used)
+    invars, outvars = list(itertools.compress(eqn.invars, needed)), list(itertools.compress(eqn.outvars, used))
+    params = eqn.params | {"jaxpr": Program.of(jaxpr).to_jaxpr()}
+    return needed, eqn.replace(invars=invars, outvars=outvars, params=params, effects=jaxpr.effects)
+
+
+ad.primitive_jvps[optimized_p] = _jvp
+ad.primitive_transposes[optimized_p] = _transpose
+batching.fancy_primitive_batchers[optimized_p] = _batch
+pe.dce_rules[optimized_p] = _without_dead_code
