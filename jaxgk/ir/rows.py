@@ -110,9 +110,11 @@ class Rows:
         launch = cost.LAUNCH - math.log(self.count)
         if not self.owners:
             return Partition(launch + work / min(tasks, cost.CORES), tasks, "none")
-        room = max(cost.PRIVATE_BYTES, sum(buffer.nbytes for buffer, _ in self.reads) / 16)
-        merging = 2 * cost.MEMORY_BYTE * self.private_bytes
-        copies = cost.tasks_for(work, int(min(tasks, room / self.private_bytes, work / 4 / merging)))
+        room = max(cost.PRIVATE_BYTES, sum(buffer.nbytes for buffer, _ in self.reads) / 64)
+        merging = 4 * cost.MEMORY_BYTE * self.private_bytes
+        # Copies beyond the usual number of cores must be all but free.
+        affordable = max(min(work / 2 / merging, cost.CORES), work / 100 / merging)
+        copies = cost.tasks_for(work, int(min(tasks, room / self.private_bytes, affordable)))
         extra = 0 if math.isinf(merging) else merging * copies
         best = Partition(launch + (work + extra) / min(copies, cost.CORES), copies, "private")
         if len(self.owners) == 1 and None not in self.owners and tasks > 1:

@@ -57,7 +57,7 @@ class _Round:
         sources = {number: (kernel, producers(kernel.eqns)) for number, kernel in self.kernels.items()}
         for user, kernel in self.kernels.items():
             for edge in variables(self.program.eqns[user].invars):
-                if self.home.get(edge) not in sources:
+                if self.home.get(edge) not in sources or _is_scattered_into(edge, kernel):
                     continue
                 source, made = sources[self.home[edge]]
                 at_hand = {*kernel.inputs, *(var for var in source.outputs if _is_accumulated(made[var]))}
@@ -77,6 +77,11 @@ class _Round:
             if kernel is not self.kernels[user]:
                 eqns[user] = kernel.equation()
         return pruned(self.program.with_eqns(eqns))
+
+
+def _is_scattered_into(edge: Var, kernel: Kernel) -> bool:
+    """Such a value is the accumulator itself, so it has to be in memory."""
+    return any(eqn.primitive.name in SCATTERS and eqn.invars[0] is edge for eqn in kernel.eqns)
 
 
 def _is_accumulated(eqn: JaxprEqn) -> bool:

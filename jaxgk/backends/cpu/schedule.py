@@ -86,7 +86,7 @@ class _Estimator:
             # A loop that jumps through memory gets no help from the prefetcher, and its lines evict each other.
             jump = abs(offset.stride(moving.axis) or 0) * buffer.dtype.itemsize
             run = schedule.vector.extent if stride and schedule.vector in schedule.written_out else schedule.lanes  # type: ignore[union-attr]
-            if jump > max(2 * run * buffer.dtype.itemsize, 256):
+            if jump > max(run * buffer.dtype.itemsize, 64) * max(stride or 1, 1):
                 price += 8 if moving.axis is not schedule.vector else 2 * schedule.lanes
         return price
 

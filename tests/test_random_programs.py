@@ -1,0 +1,67 @@
+"""Random programs under random options, against float64. JAXGK_EXAMPLES and JAXGK_SEED set a longer run."""
+
+import contextlib
+import os
+from unittest import mock
+
+import chex
+import hypothesis
+import jax
+import pytest
+from hypothesis import strategies as st
+
+import jaxgk
+from jaxgk.backends.cpu import host
+from jaxgk.ir import cost
+from tests import helpers, random_programs
+
+EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "300")), int(os.environ.get("JAXGK_SEED", "0"))
+SHARDS = 4
+
+NAMES = st.lists(st.sampled_from(["add", "mul", "max", "reduce_sum", "gather", "scatter-add", "reshape"]), max_size=2)
+OPTIONS = st.fixed_dictionaries(
+    {"backend": st.sampled_from(["kernels"] * 7 + ["xla"])},
+    optional={"enable_csr_fusion": st.booleans(), "enable_cluster_ops": st.just(["dot_general"])},
+)
+RARE_OPTIONS = st.sampled_from([{}] * 6 + [{"fusion_ops_level": 0}]) | st.one_of(
+    st.just({}),
+    st.fixed_dictionaries({"disable_cluster_ops": NAMES}),
+    st.fixed_dictionaries({"recompute_peak_threshold": st.sampled_from([0, 1, 1000])}),
+    st.fixed_dictionaries({"recompute_increment_threshold": st.sampled_from([1, 1000])}),
+)
+# Small programs take the paths of large ones when the machine is made to look small.
+MACHINES = st.sampled_from(
+    [
+        {},
+        {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 256},
+        {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 64, "PRIVATE_BYTES": 64, "LOCAL_BYTES": 512},
+        {"TASK": 20_000, "LAUNCH": 1000, "PRIVATE_BYTES": 4096},
+    ]
+)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_results_are_exact(shard):
+    kernels = []
+
+    @hypothesis.seed(SEED * SHARDS + shard)
+    @hypothesis.settings(max_examples=EXAMPLES // SHARDS, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(
+        st.integers(0, 2**32),
+        st.lists(st.sampled_from(random_programs.STEPS), min_size=3, max_size=10),
+        OPTIONS,
+        RARE_OPTIONS,
+        MACHINES,
+        st.sampled_from(helpers.runnable_hosts()),
+    )
+    def check(seed, steps, options, rare_options, machine, processor):
+        function, arguments, expected = random_programs.build([seed, shard, len(steps)], steps)
+        with jax.enable_x64(True), mock.patch.object(host, "current", lambda: processor):
+            with mock.patch.multiple(cost, **machine) if machine else contextlib.nullcontext():
+                lowered = jaxgk.optimize(function, **options, **rare_options).lower(*arguments)
+            got = lowered.compile()(*arguments)
+        chex.assert_trees_all_equal(random_programs.as_float64(got), expected)
+        kernels.append(helpers.native_calls(lowered) > 0)
+
+    check()
+    assert sum(kernels) > len(kernels) / 2
