@@ -32,7 +32,9 @@ def wide(tree):
 
 
 def assert_close(got, expected, tolerance=1e-5):
-    got, expected = ([np.asarray(leaf).astype(np.float64) for leaf in jax.tree.leaves(tree)] for tree in (got, expected))
+    got, expected = (
+        [np.asarray(leaf).astype(np.float64) for leaf in jax.tree.leaves(tree)] for tree in (got, expected)
+    )
     chex.assert_trees_all_equal_shapes(got, expected)
     chex.assert_trees_all_close(got, expected, rtol=tolerance, atol=tolerance)
 

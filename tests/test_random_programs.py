@@ -45,7 +45,12 @@ def test_results_are_exact(shard):
     kernels = []
 
     @hypothesis.seed(SEED * SHARDS + shard)
-    @hypothesis.settings(max_examples=EXAMPLES // SHARDS, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.settings(
+        max_examples=EXAMPLES // SHARDS,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
     @hypothesis.given(
         st.integers(0, 2**32),
         st.lists(st.sampled_from(random_programs.STEPS), min_size=3, max_size=10),

@@ -29,7 +29,7 @@ SCATTERS = {
     "dynamic_update_slice": "set",
 }
 ARG_REDUCTIONS = ("argmax", "argmin")
-THIN = 8  # a matrix product is thin if one of its three sides is no longer than this
+THIN = 8  # a matrix product is thin if one of its three sides is no longer than this, and a library cannot reuse much
 
 
 class Domain(NamedTuple):
@@ -141,11 +141,12 @@ def update(eqn: JaxprEqn, at: Indices) -> Generator[Read, Expr, Update]:
     return Update(target, -value if eqn.primitive.name == "scatter-sub" else value, guard)
 
 
-def is_thin(eqn: JaxprEqn) -> bool:
-    """Whether a matrix product has too little reuse for a matrix library to pay."""
-    space = domain(eqn)
+def sides(product: JaxprEqn) -> tuple[int, int, int]:
+    """The rows, the columns and the terms of a matrix product."""
+    space = domain(product)
     left, right = map(set, space.operands)
-    return min(space.terms, *(math.prod(space.shape[d] for d in side) for side in (left - right, right - left))) <= THIN
+    rows, columns = (math.prod(space.shape[d] for d in side) for side in (left - right, right - left))
+    return rows, columns, space.terms
 
 
 def refusal(eqn: JaxprEqn) -> str | None:

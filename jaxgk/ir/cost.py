@@ -11,6 +11,7 @@ from jaxgk.ir.index import Index
 
 LANES = 16
 CORES = 8  # what a plan is judged on; it is cut into enough tasks for MAX_TASKS cores
+MEMORY_CORES = 3  # as many as it takes to use up the bandwidth of fresh memory
 MAX_TASKS = 64
 CACHE_BYTES = 512 * 1024
 MEMORY_BYTE = 6.0
@@ -19,7 +20,7 @@ RANDOM_ACCESS = 40.0  # of an element that cannot be moved as part of a vector
 LAUNCH = 2e5
 TASK = 4e6  # the least work that is worth waking a thread for
 LOCAL_BYTES = 128 * 1024  # what the values of one row may take on a worker's stack
-PRIVATE_BYTES = 3 * 2**20  # what the tasks' partial results may take together, however small the inputs
+PRIVATE_BYTES = 4 * 2**20  # what the tasks' partial results may take together, however small the inputs
 SHORT = 4  # axes up to this length are written out
 
 OPERATIONS = {
@@ -29,7 +30,9 @@ OPERATIONS = {
     **dict.fromkeys(("div", "sqrt", "rem"), 8),
     **dict.fromkeys(("exp", "exp2", "rsqrt"), 18),
     **dict.fromkeys(("log", "log2", "tanh", "logistic", "sin", "cos"), 28),
-    **dict.fromkeys(("expm1", "log1p", "erf"), 40),
+    **dict.fromkeys(("expm1", "log1p", "erf", "erfc", "tan", "atan", "atan2", "sinh", "cosh"), 45),
+    **dict.fromkeys(("asin", "acos", "asinh", "acosh", "atanh"), 60),
+    "fmod": 20,
     "pow": 100,
     "libm": 800,
 }
@@ -56,6 +59,11 @@ def points(axes: Iterable[Index]) -> int:
 def arithmetic(nodes: Iterable[Expr]) -> float:
     """Of evaluating each expression once for every point of its own axes."""
     return sum([operation(node.op) * points(node.axes) for node in nodes])
+
+
+def elapsed(work: float, most_tasks: int) -> float:
+    """The time of some work on the nominal machine, with a share for the cores that it keeps from other work."""
+    return max(work / min(most_tasks, CORES), min(work, TASK)) + work / CORES
 
 
 def tasks_for(work: float, most: int) -> int:

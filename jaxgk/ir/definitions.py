@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxgk.ir import accumulations, cost, storage
 from jaxgk.ir import index as ix
 from jaxgk.ir.accumulations import REDUCTIONS, SCATTERS
-from jaxgk.ir.expr import F32, F64, TRUE, Expr, const, walk
+from jaxgk.ir.expr import F32, F64, TRUE, Expr, const, substitute, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.program import free_variables, needed_for, producers, shape, size
 from jaxgk.ir.rules import RULES, Read
@@ -86,7 +86,7 @@ class Definer:
 
     def define(self, var: Var) -> Definition:
         operands = free_variables(needed_for([var], self.made, self.is_loaded))
-        return dataclasses.replace(self._define(var), operands=tuple(map(self.buffer, operands)))
+        return dataclasses.replace(_factored(self._define(var)), operands=tuple(map(self.buffer, operands)))
 
     def _define(self, var: Var) -> Definition:
         eqn = self.made[var]
@@ -143,6 +143,19 @@ class Definer:
                 answer = self._elements[read] = ix.load(self.buffer(operand), offset, read.guard)
             elif answer is None:
                 stack.append((self._rule(operand, read.indices), read, read.guard))
+
+
+def _factored(definition: Definition) -> Definition:
+    """Cuts in two each axis that a reshape divides evenly, so that no index has to be divided at run time."""
+    for node in definition.nodes:
+        whole = node.args[0] if node.op in ("quotient", "remainder") else None
+        if whole in definition.domain and whole.extent % node.attr == 0:
+            parts = ix.axis(f"{whole.name}h", whole.extent // node.attr), ix.axis(f"{whole.name}l", node.attr)
+            names = ("offset", "value", "guard", *(["leading"] if definition.leading else []))
+            new = substitute([getattr(definition, name) for name in names], {whole: parts[0] * node.attr + parts[1]})
+            domain = tuple(part for axis in definition.domain for part in (parts if axis is whole else [axis]))
+            return _factored(dataclasses.replace(definition, domain=domain, **dict(zip(names, new, strict=True))))
+    return definition
 
 
 def _varying(at: tuple[Index, ...]) -> tuple[Index, ...]:

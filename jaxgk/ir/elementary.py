@@ -23,6 +23,8 @@ _SERIES: dict[str, tuple[Callable[[int], float], tuple[float, float], int, int]]
     "log": (lambda k: 2 / (2 * k + 3), (0, LOG_SERIES_END), 3, 10),
     "log_tail": (lambda k: 2 / (2 * k + 5), (0, LOG_SERIES_END), 4, 11),
     "sin": (lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 3), (0, 2.6), 5, 10),
+    "atan": (lambda k: (-1) ** (k + 1) / (2 * k + 3), (0, math.tan(math.pi / 8) ** 2), 5, 21),
+    "cos": (lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 2), (0, 0.63), 4, 9),
     "erf": (lambda k: 2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1), (0, 1), 7, 18),
 }
 
@@ -202,8 +204,103 @@ def _sine(name: str, x: Expr) -> Expr:
     value = _clip(fma(r * r * r, _series("sin", r * r), r), -1, 1)
     value = bitcast(_bits(value) ^ (turns << (8 * x.dtype.itemsize - 1)), x.dtype)
     value = select(x.eq(0), x if name == "sin" else const(1, x.dtype), value)
-    # Huge arguments need hundreds of bits of π, and are rare enough to go to the C library one by one.
+    return _unless_huge(name, x, value)
+
+
+def _unless_huge(name: str, x: Expr, value: Expr) -> Expr:
+    """Huge angles need hundreds of bits of π, and are rare enough to go to the C library one by one."""
     return apply("libm_where", abs(x) > (2.0**15 if x.dtype == F32 else 2.0**30), x, value, attr=name)
+
+
+def _tan(x: Expr) -> Expr:
+    count, quarters = _nearest_whole(x, 2 / math.pi)
+    r = _reduce(x, count, PI / 2, 3)
+    sin, cos = fma(r * r * r, _series("sin", r * r), r), fma(r * r, _series("cos", r * r), 1)
+    is_odd = (quarters & 1).eq(1)
+    return _unless_huge("tan", x, select(x.eq(0), x, select(is_odd, -cos, sin) / select(is_odd, sin, cos)))
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    """An eighth of a turn is found by comparing, and the angle within it by the series."""
+    is_steep, is_left = abs(y) > abs(x), _bits(x) < 0
+    small, large = select(is_steep, abs(x), abs(y)), select(is_steep, abs(y), abs(x))
+    ratio = select(small.eq(large), select(small.eq(0), small, 1), small / large)
+    is_far = ratio > math.tan(math.pi / 8)
+    t = select(is_far, (ratio - 1) / (ratio + 1), ratio)
+    angle, eighths = fma(t * t * t, _series("atan", t * t), t), convert(is_far, x.dtype)
+    angle, eighths = select(is_steep ^ is_left, -angle, angle), select(is_steep, 2 - eighths, eighths)
+    eighths = select(is_left, 4 - eighths, eighths)
+    high, low = _pieces(PI / 4, x.dtype, 2)
+    return apply("copysign", fma(eighths, high, fma(eighths, low, angle)), y)
+
+
+def _cosine_of_sine(x: Expr) -> Expr:
+    return apply("sqrt", fma(-x, x, 1))
+
+
+def _half_exp(size: Expr) -> Expr:
+    """`exp(size) / 2`, which is finite for a little longer than `exp(size)`."""
+    size = apply("min", size, _exp_limit(size))
+    count, exponent = _nearest_whole(size, 1 / math.log(2))
+    return _scaled_exp(_reduce(size, count, LN2, 2), exponent - 1)
+
+
+def _cosh(x: Expr) -> Expr:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def _sinh(x: Expr) -> Expr:
+    half, grown = _half_exp(abs(x)), _bounded_expm1(apply("min", abs(x), 1))
+    return apply("copysign", select(abs(x) < 1, (grown + grown / (grown + 1)) * 0.5, half - 0.25 / half), x)
+
+
+def _log1p_or_double(size: Expr, excess: Expr) -> Expr:
+    """`log1p(excess)`, or `log(2 size)` where that is the same and `excess` may have overflowed."""
+    is_huge = size > 2.0**28
+    return _log1p(select(is_huge, size - 1, excess)) + select(is_huge, const(math.log(2), size.dtype), 0)
+
+
+def _asinh(x: Expr) -> Expr:
+    return apply("copysign", _log1p_or_double(abs(x), abs(x) + x * x / (1 + apply("sqrt", fma(x, x, 1)))), x)
+
+
+def _acosh(x: Expr) -> Expr:
+    return select(x < 1, np.nan, _log1p_or_double(x, (x - 1) + apply("sqrt", fma(x, x, -1))))
+
+
+def _atanh(x: Expr) -> Expr:
+    return apply("copysign", _log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    """Exact, since the remainder of a quotient that is right or one too large is itself a float."""
+    count = apply("floor", abs(a) / abs(b))
+    rest = fma(-count, abs(b), abs(a))
+    value = apply("copysign", select(rest < 0, rest + abs(b), rest), a)
+    is_plain = (count < 2.0 ** np.finfo(a.dtype).nmant) & (abs(b) < np.inf)
+    return apply("libm_where", ~is_plain, a, b, value, attr="fmod")
+
+
+@functools.cache
+def _erfc_factor() -> list[float]:
+    """A fit of `(2 x + 1) * erfc(x) * exp(x²) - 1` in `(x - 2) / (x + 2)`, as far as float32 has room for erfc."""
+
+    def exact(t: float) -> float:
+        x = 2 * (1 + t) / (1 - t)
+        return (2 * x + 1) * math.erfc(x) * math.exp(x * x) - 1
+
+    return list(Chebyshev.interpolate(np.vectorize(exact), 11, (-1, 0.7)).convert(kind=Polynomial).coef)
+
+
+def _erfc(x: Expr) -> Expr:
+    if x.dtype != F32:
+        return apply("libm", x, attr="erfc")
+    size = apply("min", abs(x), 10.5)
+    square, square_low = _exact_product(size, size)
+    decay = _exp(-square, -square_low)
+    tail = fma(_horner((size - 2) / (size + 2), _erfc_factor()), decay, decay) / fma(size, 2, 1)
+    return select(size < 0.5, fma(-x, _series("erf", x * x), 1), select(x < 0, 2 - tail, tail))
 
 
 @functools.cache
@@ -243,6 +340,18 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "pow": _pow,
     "sin": functools.partial(_sine, "sin"),
     "cos": functools.partial(_sine, "cos"),
+    "tan": _tan,
+    "atan2": _atan2,
+    "atan": lambda x: _atan2(x, const(1, x.dtype)),
+    "asin": lambda x: _atan2(x, _cosine_of_sine(x)),
+    "acos": lambda x: _atan2(_cosine_of_sine(x), x),
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
+    "erfc": _erfc,
+    "fmod": _fmod,
 }
 
 

@@ -10,10 +10,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgk.ir.elementary import EXPANSIONS
-from jaxgk.ir.expr import COMPARISONS, HALVES, Expr, apply, bitcast, combine, const, convert, fma, select
+from jaxgk.ir.expr import COMPARISONS, F64, HALVES, Expr, apply, bitcast, combine, const, convert, fma, select
 
 # Rare enough to be called in the C library, one element at a time.
-LIBM = ("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt", "erfc", "nextafter")
+LIBM = ("cbrt", "nextafter")
 
 
 def _signed_as(x: Expr, kind: str) -> Expr:
@@ -23,13 +23,21 @@ def _signed_as(x: Expr, kind: str) -> Expr:
 def _divide(op: str, a: Expr, b: Expr) -> Expr:
     """Integer division never traps: x / 0 is all ones, x % 0 is x, and the minimum divided by -1 wraps."""
     if a.dtype.kind == "f":
-        return a / b if op == "div" else apply("libm", a, b, attr="fmod")
+        return a / b if op == "div" else apply("fmod", a, b)
     unsafe = b.eq(0)
     if a.dtype.kind == "i":
         unsafe = unsafe | (a.eq(np.iinfo(a.dtype).min) & b.eq(-1))
     if b.constant not in (None, 0, -1):
         return apply(op, a, b)
-    return select(b.eq(0), ~const(0, a.dtype) if op == "div" else a, apply(op, a, select(unsafe, 1, b)))
+    return select(b.eq(0), ~const(0, a.dtype) if op == "div" else a, _quotient_or_rest(op, a, select(unsafe, 1, b)))
+
+
+def _quotient_or_rest(op: str, a: Expr, b: Expr) -> Expr:
+    """There is no vector division of integers, but float64 divides those of up to 32 bits exactly enough."""
+    if a.dtype.itemsize > 4:
+        return apply(op, a, b)
+    quotient = apply("convert", convert(a, F64) / convert(b, F64), dtype=a.dtype, attr="in range")
+    return quotient if op == "div" else a - quotient * b
 
 
 def _shift(op: str, kind: str, x: Expr, count: Expr) -> Expr:
@@ -75,7 +83,10 @@ def _polynomial(x: Expr, *coefficients: Expr) -> Expr:
 
 
 _WITHOUT_PARAMS: dict[str, Callable[..., Expr]] = {
-    **{name: functools.partial(apply, name) for name in (*EXPANSIONS, *COMPARISONS, "sub", "neg", "abs", "sqrt")},
+    **{
+        name: functools.partial(apply, name)
+        for name in (*EXPANSIONS.keys() - {"fmod"}, *COMPARISONS, "sub", "neg", "abs", "sqrt")
+    },
     **{name: functools.partial(apply, name) for name in ("floor", "ceil", "fma", "clz", "population_count")},
     **{name: functools.partial(combine, name) for name in ("add", "mul", "max", "min", "and", "or", "xor")},
     **{name: functools.partial(apply, "libm", attr=name) for name in LIBM},

@@ -4,10 +4,10 @@ import itertools
 from typing import NamedTuple
 
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, bodies, nbytes, variables
+from jaxgk.ir.program import Atom, Program, bodies, nbytes, producers, shape, users, variables
 
 # XLA reads these through their operand instead of storing them.
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota")
@@ -36,6 +36,34 @@ def temporaries(program: Program) -> list[Temporary]:
         spans.update({var: Temporary(var, eqn, position, position) for var in arrays})
     results = {owner.get(var, var) for var in variables(program.outputs)}
     return [span for var, span in spans.items() if var not in results]
+
+
+def reusable(program: Program, carried: dict[Var, Atom]) -> list[list[tuple[Var, Var]]]:
+    """For each equation, the operands whose buffers are certainly free afterwards, with results that would fit them.
+
+    XLA orders equations by their data alone, so any other reader has to be one that this equation waits for.
+    """
+    made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
+
+    def is_own(var: Var) -> bool:
+        while var in made and made[var].primitive.name in ("reshape", "squeeze"):
+            var = made[var].invars[0]
+            if isinstance(var, Literal) or len(readers[var]) > 1 or var in results:
+                return False
+        return var in carried or (var in made and made[var].primitive.name not in _FREE)
+
+    def pairs(eqn: JaxprEqn) -> list[tuple[Var, Var]]:
+        near = [made[var] for var in variables(eqn.invars) if var in made]
+        earlier = {id(e) for e in (eqn, *near, *(made[v] for e in near for v in variables(e.invars) if v in made))}
+        free = [
+            v
+            for v in variables(eqn.invars)
+            if v not in results and is_own(v) and all(id(e) in earlier for e in readers[v])
+        ]
+        fitting = [(a, b) for a in free for b in eqn.outvars if (shape(a), a.aval.dtype) == (shape(b), b.aval.dtype)]
+        return sorted(fitting, key=lambda pair: carried.get(pair[0]) is not pair[1])
+
+    return [pairs(eqn) if is_kernel(eqn) else [] for eqn in program.eqns]
 
 
 def profile(program: Program) -> list[int]:

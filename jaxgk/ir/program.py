@@ -38,7 +38,7 @@ def nbytes(atom: Atom) -> int:
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
+    return [atom for atom in atoms if type(atom) is not Literal]
 
 
 def producers(eqns: Iterable[JaxprEqn]) -> dict[Var, JaxprEqn]:
@@ -109,6 +109,20 @@ def bodies(eqn: JaxprEqn) -> list[Program]:
     """The programs inside a loop, a conditional or a checkpoint."""
     params = [eqn.params[name] for name in BODY_PARAMS.get(eqn.primitive.name, ())]
     return [Program.of(body) for param in params for body in ([param] if compat.is_jaxpr(param) else param)]
+
+
+def _types(atoms: Iterable[Atom]) -> list[tuple]:
+    return [(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+
+
+def carries(holder: JaxprEqn, body: Program) -> dict[Var, Atom]:
+    """The inputs of a loop's body that are carried from step to step, each with its next value."""
+    if holder.primitive.name == "scan":
+        constants, count = compat.scan_counts(holder)
+        return dict(zip(body.inputs[constants : constants + count], body.outputs, strict=False))
+    if holder.primitive.name == "while" and _types(body.outputs) == _types(holder.outvars):
+        return dict(zip(body.inputs[len(body.inputs) - len(body.outputs) :], body.outputs, strict=True))
+    return {}
 
 
 def nested(program: Program) -> Iterator[Program]:

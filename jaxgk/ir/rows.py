@@ -17,6 +17,7 @@ from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definition
 from jaxgk.ir.expr import substitute
 from jaxgk.ir.index import Buffer, Index
+from jaxgk.ir.targets import Target
 
 Span = tuple[Index, ...]  # the axes of a definition's domain that, flattened, count the rows
 Collisions = Literal["none", "private", "owned"]
@@ -73,7 +74,7 @@ class Rows:
 
     count: int
     spans: dict[Definition, Span]
-    reads: dict[tuple[Buffer, int], float]  # the cost of each array that is read, by its stride
+    reads: dict[tuple[Buffer, int], float]  # the cost of each read, by its stride, or else minus its step
     writes: dict[Buffer, int]  # the stride at which others in the sweep may read it, or 0
     work: float  # apart from the reads
     local_bytes: int  # of one row's values
@@ -81,13 +82,12 @@ class Rows:
     owners: frozenset[Index | None]  # the indices by which colliding rows could be shared out
 
     def join(self, other: Rows) -> Rows | None:
-        if self.count != other.count:
-            return None
+        """Both in one sweep, if they can be. They must have the same count."""
         reads, writes, local = {}, self.writes | other.writes, self.local_bytes + other.local_bytes
         for (buffer, step), price in (*self.reads.items(), *other.reads.items()):
             if buffer not in writes:
                 reads[buffer, step] = price
-            elif step and step == writes[buffer]:
+            elif step > 0 and step == writes[buffer]:
                 local += buffer.size // self.count * max(buffer.dtype.itemsize, 4)
             else:
                 return None
@@ -109,17 +109,19 @@ class Rows:
         # Among equals, the finest rows leave the fewest tails.
         launch = cost.LAUNCH - math.log(self.count)
         if not self.owners:
-            return Partition(launch + work / min(tasks, cost.CORES), tasks, "none")
+            return Partition(launch + cost.elapsed(work, self.count), tasks, "none")
         room = max(cost.PRIVATE_BYTES, sum(buffer.nbytes for buffer, _ in self.reads) / 64)
         merging = 4 * cost.MEMORY_BYTE * self.private_bytes
         # Copies beyond the usual number of cores must be all but free.
         affordable = max(min(work / 2 / merging, cost.CORES), work / 100 / merging)
-        copies = cost.tasks_for(work, int(min(tasks, room / self.private_bytes, affordable)))
+        most = max(1, int(min(self.count, cost.MAX_TASKS, room / self.private_bytes, affordable)))
+        copies = cost.tasks_for(work, most)
         extra = 0 if math.isinf(merging) else merging * copies
-        best = Partition(launch + (work + extra) / min(copies, cost.CORES), copies, "private")
+        best = Partition(launch + cost.elapsed(work + extra, cost.tasks_for(math.inf, most)), copies, "private")
         if len(self.owners) == 1 and None not in self.owners and tasks > 1:
+            # Each owner scans all the indices, and then picks its rows out of every array.
             scan = 1.5 * cost.RANDOM_ACCESS * self.count
-            time = launch + scan + (work + scan * len(self.reads)) / min(tasks, cost.CORES)
+            time = launch + 2 * scan + cost.elapsed(work + scan * len(self.reads), self.count)
             best = min(best, Partition(time, min(tasks, MAX_OWNERS), "owned"))
         return best
 
@@ -129,35 +131,49 @@ def collides(definition: Definition, span: Span) -> bool:
     return not (definition.unique or stride(definition.offset, definition.buffer, span))
 
 
-def _moving(definition: Definition, buffer: Buffer, offset: Index, span: Span) -> float:
+def _moving(buffer: Buffer, offset: Index, span: Span) -> float:
     """The cost of one access, over the whole domain."""
     count, access = cost.points(span), _access(offset, buffer.size, span)
     points = cost.points(offset.axes)
     price = cost.traffic(buffer.nbytes) * min(1, points / buffer.size)
-    has_long_rows = any(axis.extent >= 8 and axis not in span for axis in definition.domain)
     for atom, _ in offset.terms:
         if atom.op == "data":
             price += (
                 cost.RANDOM_ACCESS * cost.points(atom.axes) + cost.traffic(buffer.nbytes) / buffer.size * points / 4
             )
     if access.step is None:
-        return price + cost.RANDOM_ACCESS * (count if has_long_rows else cost.points(definition.domain))
-    if buffer.nbytes <= cost.CACHE_BYTES:
-        return price
-    if offset.axes.isdisjoint(span):
-        return price * max(1, count / 32)
+        return price + cost.RANDOM_ACCESS * count
+    if offset.axes.isdisjoint(span):  # it is read again for each block
+        return price * max(min(count, cost.CORES), count / 32)
     run = abs(access.step) * count
-    if 0 < run < points:  # rows are not the outermost dimension, so a block is many pieces
+    if 0 < run < points and buffer.nbytes > cost.CACHE_BYTES:  # a block is many pieces
         return price * (3 if run * buffer.dtype.itemsize < 1024 * cost.CORES else 1.2)
     return price
+
+
+@functools.lru_cache(4096)
+def _poor_vectors(domain: Span, span: Span, accesses: tuple[tuple[Index, int], ...], arithmetic: float) -> float:
+    """What the best choice of a vector axis loses to idle lanes and to elements that are not adjacent."""
+
+    def loss(vector: Span) -> float:
+        total = arithmetic * (max(cost.LANES / cost.points(vector), 1) - 1)
+        for offset, size in accesses:
+            step = _access(offset, size, vector).step
+            total += cost.points(offset.axes) * (
+                cost.RANDOM_ACCESS if step is None else min(3 * max(abs(step) - 1, 0), 12)
+            )
+        return total
+
+    return min(map(loss, [span, *((axis,) for axis in domain if axis not in span and axis.extent > cost.SHORT)]))
 
 
 def cut(definition: Definition, span: Span) -> Rows:
     buffer, count = definition.buffer, cost.points(span)
     reads: dict[tuple[Buffer, int], float] = {}
     for node in definition.loads:
-        key = node.attr, stride(node.args[0], node.attr, span)
-        reads[key] = max(reads.get(key, 0), _moving(definition, node.attr, node.args[0], span))
+        access = _access(node.args[0], node.attr.size, span)
+        key = node.attr, access.stride or -abs(access.step or 0)
+        reads[key] = max(reads.get(key, 0), _moving(node.attr, node.args[0], span))
     loaded = {source for source, _ in reads}
     for source in definition.reads:
         if source not in loaded or source == definition.start:
@@ -169,20 +185,22 @@ def cut(definition: Definition, span: Span) -> Rows:
         private, leading = math.inf if definition.combine == "set" else wide, definition.leading
         is_ownable = leading is not None and leading.axes <= set(span)
         owners = frozenset(substitute([leading], row_indices(span)) if leading and is_ownable else [None])
-    work = definition.arithmetic + 2 * _moving(definition, buffer, definition.offset, span)
+    accesses = (*((node.args[0], node.attr.size) for node in definition.loads), (definition.offset, buffer.size))
+    work = definition.arithmetic + _poor_vectors(definition.domain, span, accesses, definition.arithmetic)
+    work += 2 * _moving(buffer, definition.offset, span)
     local = wide // count if own and definition.combine else 0
     return Rows(count, {definition: span}, reads, {buffer: own}, work, local, private, owners)
 
 
-def _spans(domain: Span) -> Iterator[Span]:
+def _spans(domain: Span, target: Target) -> Iterator[Span]:
     if not domain:
         yield ()
-    for start in range(len(domain)):
+    for start in range(1 if target.leading_rows else len(domain)):
         for stop in range(start + 1, len(domain) + 1):
             yield domain[start:stop]
 
 
-def ways(definition: Definition) -> list[Rows]:
+def ways(definition: Definition, target: Target) -> list[Rows]:
     """Each way to cut one definition. The whole domain as rows is always among them."""
-    candidates = (cut(definition, span) for span in _spans(definition.domain))
+    candidates = (cut(definition, span) for span in _spans(definition.domain, target))
     return [rows for rows in candidates if rows.local_bytes <= cost.LOCAL_BYTES]

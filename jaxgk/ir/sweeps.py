@@ -12,6 +12,7 @@ from jaxgk.ir.contraction import Contraction
 from jaxgk.ir.definitions import Definer, Definition
 from jaxgk.ir.index import Buffer
 from jaxgk.ir.rows import Rows
+from jaxgk.ir.targets import Target
 
 MAX_DEFINITIONS = 24  # in one sweep, as is the next: compile time grows faster than code
 MAX_NODES = 2000
@@ -50,7 +51,7 @@ def _together(first: list[Rows], second: list[Rows]) -> list[Rows]:
     members = [*first[0].spans, *second[0].spans]
     if len(members) > MAX_DEFINITIONS or sum([len(member.nodes) for member in members]) > MAX_NODES:
         return []
-    ways = _best([way for one in first for other in second if (way := one.join(other))])
+    ways = _best([way for one in first for other in second if one.count == other.count and (way := one.join(other))])
     # What passes between them need not reach memory, which is worth some parallelism.
     passed = {
         buffer
@@ -59,7 +60,7 @@ def _together(first: list[Rows], second: list[Rows]) -> list[Rows]:
         if buffer in other[0].writes
     }
     apart = first[0].partition.time + second[0].partition.time
-    apart += sum(cost.keeping(buffer.nbytes) for buffer in passed) / cost.CORES
+    apart += sum(cost.keeping(buffer.nbytes) for buffer in passed) / cost.MEMORY_CORES
     return ways if ways and ways[0].partition.time <= apart else []
 
 
@@ -78,14 +79,16 @@ def _candidates(definitions: list[Definition], sources: list[list[int]]) -> Iter
             )
 
 
-def plan(eqns: Sequence[JaxprEqn], outputs: Sequence[Var], recompute: storage.Recompute = "all") -> Plan:
+def plan(
+    eqns: Sequence[JaxprEqn], outputs: Sequence[Var], target: Target, recompute: storage.Recompute = "all"
+) -> Plan:
     """The sweeps that compute `outputs`, in order. Every equation must have a rule."""
     stored = storage.choose(eqns, outputs, recompute)
     definer = Definer(eqns, stored)
     definitions = [definer.define(var) for eqn in eqns for var in eqn.outvars if var in stored]
     numbers = {definition.buffer: number for number, definition in enumerate(definitions)}
     sources = [[numbers[buffer] for buffer in d.reads if buffer in numbers] for d in definitions]
-    graph, ways = Contraction(sources), {number: _best(rows.ways(d)) for number, d in enumerate(definitions)}
+    graph, ways = Contraction(sources), {number: _best(rows.ways(d, target)) for number, d in enumerate(definitions)}
     pairs, refused = list(_candidates(definitions, sources)), set()
     for pair in pairs + pairs:  # a join can remove the cycle that stood in the way of an earlier one
         first, second = map(graph.find, pair)

@@ -37,10 +37,11 @@ class Target(NamedTuple):
     levels: dict[str, int]  # of each clusterable primitive
     wide_products: bool  # whether matrix products of any shape are clustered, and not only thin ones
     splits: Callable[[Domain, np.dtype], bool] | None  # None leaves it to the way that rows are cut
+    leading_rows: bool = True  # whether rows must be the outermost dimensions
 
 
 TARGETS = {
-    "cpu": Target("cpu", _LEVELS, False, None),
+    "cpu": Target("cpu", _LEVELS, False, None, leading_rows=False),
     "gpu": Target("gpu", _LEVELS, False, _splits_on_gpu),
     "tpu": Target("tpu", {name: n for name, n in _LEVELS.items() if name not in _NOT_ON_TPU}, True, _splits_on_ascend),
 }

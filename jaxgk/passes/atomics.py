@@ -114,7 +114,7 @@ class _Rewrite:
 def atomics(program: Program, context: Context) -> Program:
     reads = Counter({var: len(readers) for var, readers in users(program.eqns).items()})
     reads.update(variables(program.outputs))
-    writable = {*producers(program.eqns), *context.writable}
+    writable = {*producers(program.eqns), *context.donated, *context.carries}
     eqns = []
     for outer in program.eqns:
         if not is_kernel(outer) or Kernel.of(outer).reason != context.no_kernels:

@@ -5,6 +5,7 @@ import dataclasses
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations
+from jaxgk.ir.program import Atom
 from jaxgk.ir.targets import USER_DEFINED, Target
 from jaxgk.options import Options
 
@@ -14,7 +15,9 @@ class Context:
     options: Options
     target: Target
     no_kernels: str | None  # why kernels of our own cannot run here
-    writable: frozenset[Var] = frozenset()  # the program's inputs whose buffers it may overwrite
+    donated: frozenset[Var] = frozenset()
+    holder: JaxprEqn | None = None  # the equation whose body the program is
+    carries: dict[Var, Atom] = dataclasses.field(default_factory=dict)
     in_loop: bool = False
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:
@@ -41,6 +44,8 @@ class Context:
         if reason := accumulations.refusal(eqn) or self.table_refusal(name):
             return reason
         is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only
-        if name == "dot_general" and not (self.target.wide_products or is_asked_for or accumulations.is_thin(eqn)):
+        if name == "dot_general" and not (
+            self.target.wide_products or is_asked_for or min(accumulations.sides(eqn)) <= accumulations.THIN
+        ):
             return "is a full matrix product"
         return None

@@ -1,13 +1,13 @@
 """The passes, in order."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from jax.extend import core
 
 from jaxgk.ir import compat
-from jaxgk.ir.program import Program, map_bodies
+from jaxgk.ir.program import Program, carries, map_bodies
 from jaxgk.passes import dump
 from jaxgk.passes.atomics import atomics
 from jaxgk.passes.clears import clears
@@ -32,14 +32,9 @@ def _count(jaxpr: Any, known: dict[int, int]) -> int:
 
 
 def _context_of_body(context: Context, body: Program, holder: core.JaxprEqn) -> Context:
-    name, carries = holder.primitive.name, body.inputs[:0]
-    if name == "scan":
-        constants, count = compat.scan_counts(holder)
-        carries = body.inputs[constants : constants + count]
-    elif name == "while":
-        carries = body.inputs[len(body.inputs) - len(holder.outvars) :]
+    in_loop = context.in_loop or holder.primitive.name in ("scan", "while")
     return dataclasses.replace(
-        context, writable=frozenset(carries), in_loop=context.in_loop or name in ("scan", "while")
+        context, carries=carries(holder, body), donated=frozenset(), holder=holder, in_loop=in_loop
     )
 
 
@@ -52,7 +47,7 @@ def _everywhere(step: Pass, program: Program, context: Context) -> Program:
     return map_bodies(step(program, context), on_body)
 
 
-def steps(program: Program, context: Context) -> Iterator[tuple[str, Program]]:
+def run(program: Program, context: Context, name: str) -> list[Program]:
     """The program after each pass."""
     count = _count(program, {})
     if count > MAX_EQUATIONS:
@@ -60,16 +55,12 @@ def steps(program: Program, context: Context) -> Iterator[tuple[str, Program]]:
             f"The program has {count:,} equations with its calls inlined, and jaxgk accepts {MAX_EQUATIONS:,}. "
             "Roll repeated steps into jax.lax.scan, or optimize parts of it separately."
         )
-    for step in PASSES:
-        program = _everywhere(step, program, context)
-        yield step.__name__, program
-
-
-def rewrite(program: Program, context: Context, name: str) -> Program:
     folder = dump.new_folder(context.options.dump_dir, name) if context.options.dump_dir else None
     if folder:
         dump.write(folder, 0, "input", program)
-    for number, (step, program) in enumerate(steps(program, context), 1):  # noqa: B020, PLR1704
+    programs = []
+    for number, step in enumerate(PASSES, 1):
+        programs.append(program := _everywhere(step, program, context))
         if folder:
-            dump.write(folder, number, step, program)
-    return program
+            dump.write(folder, number, step.__name__, program)
+    return programs

@@ -52,12 +52,13 @@ class _Round:
         revived = (var for var in free_variables(clone) if var in self.home and self.last_read.get(var, 0) < user)
         return nbytes(edge) - sum(map(nbytes, revived))
 
-    def run(self, rule: Callable[["_Round", Var, list[JaxprEqn], int, int], bool]) -> Program:
+    def run(self, rule: Callable[["_Round", Var, list[JaxprEqn], int, int], bool], least: int) -> Program:
+        """Recomputes each edge of more than `least` bytes that the rule accepts."""
         eqns = list(self.program.eqns)
         sources = {number: (kernel, producers(kernel.eqns)) for number, kernel in self.kernels.items()}
         for user, kernel in self.kernels.items():
             for edge in variables(self.program.eqns[user].invars):
-                if self.home.get(edge) not in sources or _is_scattered_into(edge, kernel):
+                if self.home.get(edge) not in sources or nbytes(edge) <= least or _is_scattered_into(edge, kernel):
                     continue
                 source, made = sources[self.home[edge]]
                 at_hand = {*kernel.inputs, *(var for var in source.outputs if _is_accumulated(made[var]))}
@@ -76,7 +77,7 @@ class _Round:
                     kernel = kernel.replace(eqns=ordered, recomputed=kernel.recomputed | again)
             if kernel is not self.kernels[user]:
                 eqns[user] = kernel.equation()
-        return pruned(self.program.with_eqns(eqns))
+        return self.program if eqns == self.program.eqns else pruned(self.program.with_eqns(eqns))
 
 
 def _is_scattered_into(edge: Var, kernel: Kernel) -> bool:
@@ -103,7 +104,7 @@ def _by_thresholds(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int,
 
 
 def _by_cost(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user: int) -> bool:
-    if nbytes(edge) <= cost.CACHE_BYTES or 2 * graph.saving(edge, clone, user) < nbytes(edge):
+    if 2 * graph.saving(edge, clone, user) < nbytes(edge):
         return False
     later = [reader for reader in graph.readers[edge] if reader > user]
     if graph.kernels[user].reason != graph.context.no_kernels or any(reader not in graph.kernels for reader in later):
@@ -115,7 +116,7 @@ def _by_cost(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user:
         return False
     at_hand = sum(cost.traffic(nbytes(var)) for var in free_variables(clone) if user in graph.readers[var])
     is_stored_anyway = any(reader not in graph.kernels for reader in graph.readers[edge])
-    allowed = 2 * cost.traffic(nbytes(edge)) if is_stored_anyway else cost.keeping(nbytes(edge))
+    allowed = 3 * cost.traffic(nbytes(edge)) if is_stored_anyway else cost.keeping(nbytes(edge))
     return (effort.arithmetic + effort.traffic - at_hand) * (1 + len(later)) <= allowed
 
 
@@ -143,5 +144,7 @@ def recompute(program: Program, context: Context) -> Program:
     rules = [_by_thresholds if context.options.has_thresholds else _by_cost]
     for rule in rules + [_by_sparsity] * bool(context.options.enable_csr_fusion):
         for _ in range(ROUNDS):
-            program = _Round(program, context).run(rule)
+            before, program = program, _Round(program, context).run(rule, cost.CACHE_BYTES if rule is _by_cost else 0)
+            if program is before:
+                break
     return program

@@ -4,14 +4,13 @@ from collections import Counter
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.ir import accumulations, cost, storage, sweeps
+from jaxgk.ir import storage, sweeps
 from jaxgk.ir.kernel import Kernel, is_kernel, pruned
-from jaxgk.ir.program import Program, free_variables, needed_for, producers, size
+from jaxgk.ir.program import Program, free_variables, needed_for, producers
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context
+from jaxgk.passes.gain import Judge
 
-SMALLEST = 4096  # elements; below this a call costs more than XLA's inline code
-_TOO_SMALL = f"has fewer than {SMALLEST} elements, so a call would cost more than it saves"
 # XLA folds these into what reads them, or reads through them at no cost.
 _LAZY_VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "iota")
 
@@ -29,35 +28,16 @@ def _peeled(cluster: Kernel) -> tuple[Kernel, list[JaxprEqn]]:
     return cluster.only(list(dict.fromkeys(stored))), views
 
 
-def _largest_domain(eqns: list[JaxprEqn]) -> int:
-    def points(eqn: JaxprEqn) -> int:
-        name = eqn.primitive.name
-        if name in accumulations.SCATTERS:
-            return size(accumulations.updates_of(eqn))
-        return size(eqn.outvars[0]) * (accumulations.domain(eqn).terms if name in accumulations.REDUCTIONS else 1)
-
-    return max([points(eqn) for eqn in eqns if eqn.primitive.name not in VIEWS], default=0)
-
-
-def _no_gain(sweep: sweeps.Sweep, eqns: list[JaxprEqn]) -> str | None:
-    if all(eqn.primitive.name in VIEWS for eqn in eqns):
-        return "only rearranges elements"
-    if max(cost.points(definition.domain) for definition in sweep.definitions) < SMALLEST:
-        return _TOO_SMALL
-    return None
-
-
 def _recompute(context: Context) -> storage.Recompute:
     if context.options.has_thresholds:
         return "none"
     return "dense" if context.options.enable_csr_fusion is False else "all"
 
 
-def _kernels(cluster: Kernel, context: Context) -> list[Kernel]:
-    weighs_gain = context.options.backend == "auto" and not (context.no_kernels or context.options.has_thresholds)
-    if weighs_gain and _largest_domain(list(cluster.eqns)) < SMALLEST:
-        return [cluster.replace(reason=_TOO_SMALL)]
-    plan = sweeps.plan(cluster.eqns, cluster.outputs, _recompute(context))
+def _kernels(cluster: Kernel, context: Context, judge: Judge | None) -> list[Kernel]:
+    if judge and (reason := judge.too_small(cluster.eqns)):
+        return [cluster.replace(reason=reason)]
+    plan = sweeps.plan(cluster.eqns, cluster.outputs, context.target, _recompute(context))
     definer, order = plan.definer, {eqn.outvars[0]: number for number, eqn in enumerate(cluster.eqns)}
     pieces = []
     for sweep in plan.sweeps:
@@ -70,7 +50,7 @@ def _kernels(cluster: Kernel, context: Context) -> list[Kernel]:
     for (sweep, eqns, outputs), values in zip(pieces, computed, strict=True):
         # Two back ends round differently, and every copy of a value must have the same bits.
         is_shared = any(copies[var] > 1 for var in values)
-        reason = context.no_kernels or (_no_gain(sweep, eqns) if weighs_gain and not is_shared else None)
+        reason = context.no_kernels or (judge.no_gain(sweep, eqns, outputs) if judge and not is_shared else None)
         colliding = frozenset(definer.variables[d.buffer] for d in sweep.definitions if sweep.collides(d))
         backend = "xla" if reason else context.target.name
         kernels.append(Kernel(eqns, outputs, backend, reason, colliding, frozenset(seen.intersection(values))))
@@ -79,6 +59,8 @@ def _kernels(cluster: Kernel, context: Context) -> list[Kernel]:
 
 
 def split(program: Program, context: Context) -> Program:
+    weighs_gain = context.options.backend == "auto" and not (context.no_kernels or context.options.has_thresholds)
+    judge = Judge(program, context) if weighs_gain else None
     eqns: list[JaxprEqn] = []
     views: dict[Var, JaxprEqn] = {}
     for eqn in program.eqns:
@@ -89,7 +71,7 @@ def split(program: Program, context: Context) -> Program:
             cluster = cluster.replace(eqns=[*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns])
             cluster, rest = _peeled(cluster)
             rest = [view for view in rest if view.outvars[0] not in views]
-            eqns += [kernel.equation() for kernel in (_kernels(cluster, context) if cluster.eqns else [])]
+            eqns += [kernel.equation() for kernel in (_kernels(cluster, context, judge) if cluster.eqns else [])]
         eqns += rest
         views.update(producers(e for e in rest if e.primitive.name in VIEWS and not context.refusal(e)))
     return pruned(program.with_eqns(eqns))

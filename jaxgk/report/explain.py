@@ -129,7 +129,10 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
 
 
 def _explanation(name: str, written: Program, context: Context) -> Explanation:
-    program = pipeline.rewrite(written, context, name)
+    if not compat.has_only_arrays([*written.constants, *written.inputs], written.eqns):
+        whole = LeftToXla(name, "uses refs, tokens or symbolic shapes", None)
+        return Explanation(name, context.target.name, written.to_jaxpr(), [], [], 0, 0, [], [whole])
+    simplified, *_, program = pipeline.run(written, context, name)
     kernels, recomputed, left, buffers = [], [], [], []
     for body in nested(program):
         buffers += [(nbytes(span.var), span) for span in liveness.temporaries(body)]
@@ -142,7 +145,7 @@ def _explanation(name: str, written: Program, context: Context) -> Explanation:
                 what = eqn.params["name"] if is_kernel(eqn) else eqn.primitive.name
                 left.append(LeftToXla(what, reason, compat.source_line(eqn)))
     largest = [_value_report(s.var, s.eqn) for _, s in sorted(buffers, key=lambda entry: -entry[0])[:LARGEST_BUFFERS]]
-    before = liveness.peak(next(pipeline.steps(written, context))[1])
+    before = liveness.peak(simplified)
     return Explanation(
         name,
         context.target.name,
@@ -183,6 +186,6 @@ def explain(
         written = Program.of(traced.lojax.jaxpr)
         donated = itertools.compress(written.inputs, (info.donated for info in jax.tree.leaves(traced.args_info)))
         context = context_for(ours, chosen or targets.TARGETS[jax.default_backend()])
-        return _explanation(api.name_of(function), written, dataclasses.replace(context, writable=frozenset(donated)))
+        return _explanation(api.name_of(function), written, dataclasses.replace(context, donated=frozenset(donated)))
 
     return report

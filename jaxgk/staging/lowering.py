@@ -37,7 +37,7 @@ def _changes_anything(program: Program, context: Context) -> bool:
 def _lower(ctx: Any, *args: Any, jaxpr: Any, options: Options, name: str) -> Any:
     if target := _target(ctx.module_context):
         context = context_for(options, target)
-        program = pipeline.rewrite(Program.of(jaxpr), context, name)
+        program = pipeline.run(Program.of(jaxpr), context, name)[-1]
         if _changes_anything(program, context):
             jaxpr = dispatch.expand(program).to_jaxpr()
     return mlir.lower_fun(functools.partial(evaluate, jaxpr), multiple_results=True)(ctx, *args)

@@ -40,6 +40,13 @@ def binary(b: Builder, op: str, x: Value, y: Value) -> Value:
     return b.select(b.binary("fcmp uno", x, x), x, better)
 
 
+def across_lanes(b: Builder, op: str, x: Value) -> Value:
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = binary(b, op, *(b.shuffle([x], range(start, start + half)) for start in (0, half)))
+    return b.lane(x, 0)
+
+
 def convert(b: Builder, x: Value, dtype: np.dtype) -> Value:
     is_wider = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
     if x.dtype.kind != "f":
@@ -100,12 +107,11 @@ def _libm(b: Builder, name: str, args: list[Value]) -> Value:
     return b.load(arrays[0], dtype, lanes)
 
 
-def _libm_where(b: Builder, name: str, condition: Value, x: Value, otherwise: Value) -> Value:
-    result, needed = b.variable(otherwise), condition
-    if condition.lanes:
-        needed = b.pure(f"call i1 @llvm.vector.reduce.or.v{condition.lanes}i1({condition})", BOOL, 0)
-    with b.when(b.intrinsic("expect", needed, constant(False, BOOL))):
-        b.set(result, b.select(condition, _libm(b, name, [x]), otherwise))
+def _libm_where(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
+    *args, otherwise = rest
+    result = b.variable(otherwise)
+    with b.when(b.intrinsic("expect", b.any(condition), constant(False, BOOL))):
+        b.set(result, b.select(condition, _libm(b, name, args), otherwise))
     return b.get(result)
 
 
@@ -128,6 +134,8 @@ def emit(b: Builder, node: Expr, args: list[Value]) -> Value:
             return b.intrinsic("fabs", x) if kind == "f" else b.intrinsic("abs", x, flag=", i1 0") if kind == "i" else x
         case "clz":
             return b.intrinsic("ctlz", x, flag=", i1 0")
+        case "convert" if node.attr == "in range":
+            return b.cast("fptosi" if kind == "i" else "fptoui", x, node.dtype)
         case "convert":
             return convert(b, x, node.dtype)
         case "bitcast":

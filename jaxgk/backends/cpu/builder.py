@@ -127,6 +127,9 @@ class Builder:
     def lane(self, value: Value, number: int) -> Value:
         return self.pure(f"extractelement {value}, i64 {number}", value.dtype, 0)
 
+    def any(self, mask: Value) -> Value:
+        return self.pure(f"call i1 @llvm.vector.reduce.or.v{mask.lanes}i1({mask})", BOOL, 0) if mask.lanes else mask
+
     def stack(self, dtype: np.dtype, count: int = 0) -> str:
         name = "%" + self.fresh()
         kind = f"[{count} x {type_name(dtype)}]" if count else type_name(dtype)

@@ -137,18 +137,11 @@ class _Nest:
         assert total
         return arithmetic.binary(b, how, last, total) if last else total
 
-    def _across_lanes(self, how: str, value: Value) -> Value:
-        while value.lanes > 1:
-            half = value.lanes // 2
-            low, high = (self.b.shuffle([value], range(start, start + half)) for start in (0, half))
-            value = arithmetic.binary(self.b, how, low, high)
-        return self.b.lane(value, 0)
-
     def _write(self, scope: Scope, run: list[_Target], point: Point, values: list[Value]) -> None:
         first, b = run[0].first, self.b
         axes = frozenset(first.axes) if first.combine in (None, "set") else first.address_axes
         if self.lanes and self.schedule.vector not in axes:
-            values = [self._across_lanes(str(first.combine), value) for value in values]
+            values = [arithmetic.across_lanes(b, str(first.combine), value) for value in values]
         address = scope.address(first.offset, point)
         write = functools.partial(scope.memory.write, first.buffer, address, values, first.combine)
         if first.guard.op == "const" or self.schedule.vector in first.guard.axes:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxgk.backends.cpu import arithmetic
 from jaxgk.backends.cpu.builder import Builder, Value, constant, mangled, sequence, type_name
 from jaxgk.backends.cpu.schedule import MAX_STRIDE
-from jaxgk.ir.expr import I32, I64, held_as
+from jaxgk.ir.expr import BOOL, I32, I64, held_as
 from jaxgk.ir.index import Buffer
 
 
@@ -78,17 +78,32 @@ class Memory:
             parts = [b.load(self.pointer(buffer, address, start), dtype, lanes) for start in starts]
             places = [place + (place // lanes * lanes - starts[place // lanes]) for place in range(span)]
             return [b.shuffle(parts, places[shift::stride][:lanes]) for shift in range(run)]
+        if address.irregular is None and run > 1 and mask is None:
+            parts = [b.load(self.pointer(buffer, address, lane * stride), dtype, run) for lane in range(lanes)]
+            return self._transposed(parts)
         offsets = self.offsets(address, lanes, I32 if buffer.size < 2**31 else I64)
         offsets = b.select(mask, offsets, constant(0, offsets.dtype)) if mask else offsets
         base = self._pointers(buffer)
         if run > 1:
             parts = [b.load(b.pointer(base, dtype, b.lane(offsets, lane)), dtype, run) for lane in range(lanes)]
-            return [b.shuffle(parts, range(shift, lanes * run, run)) for shift in range(run)]
+            return self._transposed(parts)
         kind, pointers_ = type_name(dtype, lanes), b.shared(f"getelementptr {type_name(dtype)}, ptr {base}, {offsets}")
         call = (
             f"@llvm.masked.gather.{mangled(dtype, lanes)}.v{lanes}p0(<{lanes} x ptr> align {dtype.itemsize} {pointers_}"
         )
         return [Value(b.named(f"call {kind} {call}, <{lanes} x i1> splat (i1 1), {kind} poison)"), dtype, lanes)]
+
+    def _transposed(self, runs: list[Value]) -> list[Value]:
+        """From one short vector for each lane to one full vector for each position in them."""
+        b, lanes, run = self._b, len(runs), runs[0].lanes
+        if run & (run - 1) or run > lanes:
+            return [b.shuffle(runs, range(shift, lanes * run, run)) for shift in range(run)]
+        share = lanes // run
+        vectors = [b.shuffle(runs[start : start + share], range(lanes)) for start in range(0, lanes, share)]
+        for _ in range(run.bit_length() - 1):
+            pairs = [vectors[start : start + 2] for start in range(0, run, 2)]
+            vectors = [b.shuffle(pair, range(odd, 2 * lanes, 2)) for odd in (0, 1) for pair in pairs]
+        return vectors
 
     def _update(self, buffer: Buffer, pointer: str, value: Value, how: str | None, mask: Value | None) -> None:
         b, dtype = self._b, buffer.dtype
@@ -113,14 +128,24 @@ class Memory:
                 part = mask and b.shuffle([mask], [pick % lanes for pick in picks])
                 self._update(buffer, self.pointer(buffer, address, start), b.shuffle(values, picks), how, part)
             return
-        self._write_lane_by_lane(buffer, address, b.shuffle(values, order), run, how, mask)
-
-    def _write_lane_by_lane(
-        self, buffer: Buffer, address: Address, runs: Value, run: int, how: str | None, mask: Value | None
-    ) -> None:
-        b, lanes, dtype = self._b, runs.lanes // run, runs.dtype
         offsets = self.offsets(address, lanes, I32 if buffer.size < 2**31 else I64)
         offsets = b.select(mask, offsets, constant(-1, offsets.dtype)) if mask else offsets
+        is_mixed = constant(True, BOOL)
+        if address.irregular and how not in (None, "set") and lanes > 4:
+            # Sorted indices send whole vectors to one place, and each turn would wait for the one before.
+            first = b.lane(offsets, 0)
+            is_mixed = b.binary("or", b.any(b.binary("icmp ne", offsets, first)), b.binary("icmp slt", first, 0))
+            with b.when(b.binary("xor", is_mixed, 1)):
+                totals = [
+                    arithmetic.across_lanes(b, str(how), arithmetic.convert(b, v, held_as(buffer.dtype)))
+                    for v in values
+                ]
+                self.write(buffer, Address(first, 0), totals, how, None)
+        with b.when(is_mixed):
+            self._write_in_turn(buffer, offsets, b.shuffle(values, order), how, mask is not None)
+
+    def _write_in_turn(self, buffer: Buffer, offsets: Value, runs: Value, how: str | None, may_skip: bool) -> None:
+        b, lanes, run, dtype = self._b, offsets.lanes, runs.lanes // offsets.lanes, runs.dtype
         spilled = arithmetic.to_memory(b, runs, dtype)
         offset_array, value_array = b.stack(offsets.dtype, lanes), b.stack(spilled.dtype, runs.lanes)
         b.store(offset_array, offsets)
@@ -128,7 +153,7 @@ class Memory:
         with b.loop(constant(0), constant(lanes), min(lanes, 4)) as first:
             for lane in (b.binary("add", first, step) for step in range(min(lanes, 4))):
                 offset = b.load(b.pointer(offset_array, offsets.dtype, lane), offsets.dtype)
-                with b.when(b.binary("icmp sge", offset, 0) if mask else constant(True, np.dtype(bool))):
+                with b.when(b.binary("icmp sge", offset, 0) if may_skip else constant(True, BOOL)):
                     source = b.pointer(value_array, spilled.dtype, b.binary("mul", lane, run))
                     value = arithmetic.from_memory(b, b.load(source, spilled.dtype, run if run > 1 else 0), dtype)
                     self._update(buffer, self.pointer(buffer, Address(offset, 0)), value, how, None)

@@ -2,20 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jaxgk.backends.cpu import stages
-from jaxgk.ir import cost, rows
+from jaxgk.ir import cost, nest, rows
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definition
-from jaxgk.ir.expr import I64, Expr, convert, identity
+from jaxgk.ir.expr import I64, Expr, convert, identity, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.sweeps import Sweep
 
 TASK = ix.axis("task", cost.MAX_TASKS)
 MAX_BLOCK = 1024
 NEAR_BYTES, FAR_BYTES = 24 * 1024, 256 * 1024  # what a block may touch, to stay in the first or second cache
+SPREAD = 4  # copies of a few bins that one task fills in turn
 PITCH = 32  # elements; keeps two tasks' partial results out of one cache line
 
 
@@ -46,9 +47,11 @@ class Launch(NamedTuple):
 
 def _block_size(way: rows.Rows) -> int:
     partition = way.partition
-    touched = [(buffer, stride) for buffer, stride in (*way.reads, *way.writes.items()) if stride]
+    touched = [(buffer, stride) for buffer, stride in (*way.reads, *way.writes.items()) if stride > 0]
     row_bytes = max(sum(buffer.nbytes for buffer, _ in touched) // way.count + way.local_bytes, 1)
     block = max(NEAR_BYTES // row_bytes, min(FAR_BYTES // row_bytes, cost.LANES), 1)
+    if not way.local_bytes:  # nothing is read twice, and more rows let more terms meet in registers
+        block = max(block, 4 * cost.LANES)
     for buffer, stride in touched:
         if buffer.size > stride * way.count and buffer.nbytes > cost.CACHE_BYTES:
             block = max(block, 4096 // (stride * buffer.dtype.itemsize))  # pieces long enough to prefetch
@@ -94,7 +97,27 @@ def _merge(definition: Definition, partial: Buffer, copies: int) -> Phase:
     return _alone(merged, (at,) if at.axes else ())
 
 
-def launch(sweep: Sweep) -> Launch:
+def _has_hot_bins(definition: Definition, span: rows.Span) -> bool:
+    """Whether neighbouring rows are likely to update the same element, and so to wait for each other."""
+    return definition.leading is not None and span == definition.domain and definition.buffer.size <= PITCH
+
+
+def _can_overwrite(main: Phase, sweep: Sweep, source: Buffer, result: Buffer) -> bool:
+    """Whether every element of `source` has been read for the last time when `result` gets the same offset."""
+    stride = sweep.rows.writes[result]
+    if not stride or [step for buffer, step in sweep.rows.reads if buffer == source] != [stride]:
+        return False
+    first = next(n for n, stage in enumerate(main.stages) if any(s.buffer == result for s in stage))
+    stores = {s.offset for s in main.stages[first] if s.buffer == result}
+    now, later = (
+        {n.args[0] for n in walk(nest.roots(part)) if n.op == "load" and n.attr == source}
+        for part in (main.stages[first], [s for stage in main.stages[first + 1 :] for s in stage])
+    )
+    return now <= stores and not later
+
+
+def launch(sweep: Sweep, reusable: Iterable[tuple[Buffer, Buffer]] = ()) -> Launch:
+    """`reusable` pairs inputs that nothing needs afterwards with outputs of the same type."""
     before, after, scratch, in_place, spans = [], [], [], {}, {}
     partition = sweep.rows.partition
     loaded = {node.attr for definition in sweep.definitions for node in definition.loads}
@@ -108,24 +131,28 @@ def launch(sweep: Sweep) -> Launch:
         start = definition.start or neutral
         assert start is not None
         offset = definition.offset
+        spread = SPREAD if copies > 1 and _has_hot_bins(definition, span) else 1
         if copies > 1 or not (definition.accumulator == buffer.dtype or definition.unique or how == "set"):
             pitch = -(-buffer.size // PITCH) * PITCH
-            buffer = Buffer(f"partial.{buffer.name}", definition.accumulator, copies * pitch)
-            offset = offset + TASK * pitch if copies > 1 else offset
+            buffer = Buffer(f"partial.{buffer.name}", definition.accumulator, copies * spread * pitch)
+            offset = offset + (TASK * spread + span[-1] % spread) * pitch if copies > 1 else offset
             scratch.append(buffer)
             assert neutral is not None
             before.append(_initialise(buffer, buffer.size, neutral))
             if isinstance(start, Buffer) or start.constant != neutral.constant:
                 before.append(_initialise(buffer, definition.buffer.size, start))
-            after.append(_merge(definition, buffer, copies))
+            after.append(_merge(definition, buffer, copies * spread))
         elif isinstance(start, Buffer) and start not in loaded and _starts(sweep, start) == 1:
             in_place[start] = buffer
         else:
             before.append(_initialise(buffer, buffer.size, start))
         spans[dataclasses.replace(definition, buffer=buffer, offset=offset, start=start)] = span
-    inputs = sweep.inputs
+    inputs, main = sweep.inputs, _phase(sweep.rows, spans, sweep.outputs)
+    for source, result in reusable:
+        if source not in in_place and result not in in_place.values() and _can_overwrite(main, sweep, source, result):
+            in_place[source] = result
     aliases = {inputs.index(source): sweep.outputs.index(result) for source, result in in_place.items()}
-    return Launch([*before, _phase(sweep.rows, spans, sweep.outputs), *after], inputs, sweep.outputs + scratch, aliases)
+    return Launch([*before, main, *after], inputs, sweep.outputs + scratch, aliases)
 
 
 def _starts(sweep: Sweep, buffer: Buffer) -> int:

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxgk.backends.cpu.host import Host
@@ -19,6 +19,9 @@ from jaxgk.ir.nest import Statement
 MAX_STRIDE = 8  # up to which a strided vector is whole loads and shuffles, and not a gather
 MAX_BODY = 320  # operations in an unrolled loop body
 LATENCY = 10  # of one step of an accumulator, in operations that could have run meanwhile
+LINE_BYTES = 64
+JUMP = 16
+STREAMS = 16  # that the prefetcher can follow at once
 HOISTED_BYTES = 32 * 1024
 
 
@@ -62,33 +65,51 @@ def is_rounded_sum(statement: Statement) -> bool:
     return statement.combine == "add" and statement.value.dtype.kind == "f"
 
 
+def transposing_axis(offset: Index, guard: Expr, vector: Index | None, unrolled: Iterable[Index]) -> Index | None:
+    """An unrolled axis along which a load is contiguous, when along the vector it is not."""
+    if vector is None or offset.stride(vector) in (-1, 0, 1) or guard is not TRUE:
+        return None
+    return next((axis for axis in unrolled if offset.stride(axis) == 1), None)
+
+
 class _Estimator:
     """The time of a stage under any schedule, in operations."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         nodes = walk(nest.roots(stage))
-        self.loads = [(node.attr, node.args[0], node.axes) for node in nodes if node.op == "load"]
-        self.arithmetic: Counter[frozenset[Index]] = Counter()
+        self.loads = [(node.attr, node.args[0], node) for node in nodes if node.op == "load"]
+        self.arithmetic: defaultdict[frozenset[Index], float] = defaultdict(float)
+        fused = {s.value for s in stage if is_rounded_sum(s) and s.value.op == "mul"}
         for node in nodes:
-            self.arithmetic[node.axes] += 0 if node.op == "load" else cost.operation(node.op)  # type: ignore[assignment]
+            self.arithmetic[node.axes] += 0 if node.op == "load" or node in fused else cost.operation(node.op)
         sizes = [s.value.dtype.itemsize for s in stage] + [buffer.dtype.itemsize for buffer, _, _ in self.loads]
         self.itemsize = 8 if 2 * sizes.count(8) > len(sizes) else F32.itemsize
 
-    def _access(self, schedule: Schedule, buffer: Buffer, offset: Index) -> float:
-        stride = offset.stride(schedule.vector) if schedule.vector else 0
-        if stride is None or not -1 <= stride <= MAX_STRIDE:
+    def _access(self, schedule: Schedule, buffer: Buffer, offset: Index, transposed: int = 1) -> float:
+        """Of moving one vector. `transposed` vectors may be loaded together."""
+        vector, itemsize = schedule.vector, buffer.dtype.itemsize
+        stride = offset.stride(vector) if vector else 0
+        if transposed > 1:
+            is_butterfly = transposed & (transposed - 1) == 0
+            price = 2.5 * schedule.lanes / transposed + (1.5 * math.log2(transposed) if is_butterfly else transposed)
+        elif stride is None or not -1 <= stride <= MAX_STRIDE:
             price = 2.5 * schedule.lanes
         else:
-            price = 1.5 * stride + 1 if stride > 1 else 1.5
+            price = 1.5 * stride + 1 if stride > 1 else 1.5 if stride else 0.5
         moving = next((loop for loop in reversed(schedule.loops) if loop.axis in offset.axes), None)
-        if moving and buffer.nbytes > cost.CACHE_BYTES // 16:
-            # A loop that jumps through memory gets no help from the prefetcher, and its lines evict each other.
-            jump = abs(offset.stride(moving.axis) or 0) * buffer.dtype.itemsize
-            run = schedule.vector.extent if stride and schedule.vector in schedule.written_out else schedule.lanes  # type: ignore[union-attr]
-            if jump > max(run * buffer.dtype.itemsize, 64) * max(stride or 1, 1):
-                price += 8 if moving.axis is not schedule.vector else 2 * schedule.lanes
-        return price
+        if moving is None or buffer.nbytes <= cost.CACHE_BYTES // 16:
+            return price
+        # A loop that jumps through memory gets no help from the prefetcher, and wastes what it leaves of each line.
+        jump = abs(offset.stride(moving.axis) or 0)
+        if vector and stride is not None and abs(stride) * itemsize > LINE_BYTES:
+            return price + (0 if 0 < jump * itemsize < LINE_BYTES else JUMP * schedule.lanes / transposed)
+        covered = vector.extent * abs(stride or 0) if vector and vector in schedule.written_out else 0
+        is_far = moving.axis is not vector and jump > max(
+            covered, schedule.lanes * abs(stride or 0), LINE_BYTES // itemsize
+        )
+        is_far = is_far and moving.axis.extent > STREAMS
+        return price + (JUMP if buffer.nbytes > cost.CACHE_BYTES else JUMP / 4) * is_far
 
     def time(self, schedule: Schedule, registers: int) -> float:
         loops = schedule.loops
@@ -103,8 +124,10 @@ class _Estimator:
 
         for axes, price in self.arithmetic.items():
             charge(axes, price)
-        for buffer, offset, axes in self.loads:
-            charge(axes, self._access(schedule, buffer, offset))
+        unrolled = [loop.axis for loop in loops if loop.unroll > 1]
+        for buffer, offset, node in self.loads:
+            along = transposing_axis(offset, node.args[1], schedule.vector, unrolled)
+            charge(node.axes, self._access(schedule, buffer, offset, copies[along] if along else 1))
         accumulators = 0
         for statement in self.stage:
             level, axes = schedule.accumulating_from(statement), statement.address_axes
@@ -124,7 +147,7 @@ class _Estimator:
         work[-1] = max(work[-1], LATENCY if accumulators else 0)
         running = sum((price + 3) * count for price, count in zip(work, entries, strict=True))
         # Larger code has to earn its compile time.
-        return running * (1 + sum(work) / MAX_BODY / 10)
+        return running * (1 + sum(work) / MAX_BODY / 8)
 
 
 def _natural_order(stage: Stage, estimator: _Estimator) -> list[Index]:
@@ -149,16 +172,23 @@ def _with_short_chains(schedule: Schedule, stage: Stage) -> Schedule:
     return dataclasses.replace(schedule, loops=(*outer, strip, inner))
 
 
-def _candidates(order: list[Index], lanes: int, ragged: Index | None) -> Iterator[Schedule]:
+def _candidates(order: list[Index], lanes: int, ragged: Index | None, contiguous: set[Index]) -> Iterator[Schedule]:
     for vector in order:
         width = min(lanes, 1 << (vector.extent - 1).bit_length())
         steps, others = -(-vector.extent // width), [axis for axis in order if axis is not vector]
-        blockings = [{}] + [{axis: min(4, axis.extent)} for axis in others[-2:]]
+        sizes = [(axis, min(size, axis.extent)) for axis in others[-2:] for size in (4, 8)]
+        sizes += [(axis, min(lanes, axis.extent)) for axis in others if axis in contiguous]
+        blockings = [{}] + [{axis: size} for axis, size in dict.fromkeys(sizes)]
+        blockings += (
+            [{others[-2]: 4, others[-1]: others[-1].extent}]
+            if len(others) > 1 and others[-1].extent <= 8 <= others[-2].extent
+            else []
+        )
         for unrolls in blockings:
             loops = [Loop(axis, unrolls.get(axis, 1)) for axis in others]
             if steps <= 8 and vector is not ragged:
                 yield Schedule(vector, width, tuple(loops), (vector,))
-            for position, unroll in itertools.product(range(max(len(loops) - 1, 0), len(loops) + 1), (1, 2, 4)):
+            for position, unroll in itertools.product(range(max(len(loops) - 2, 0), len(loops) + 1), (1, 2, 4)):
                 if unroll <= steps:
                     yield Schedule(vector, width, (*loops[:position], Loop(vector, unroll), *loops[position:]))
 
@@ -168,7 +198,10 @@ def choose(stage: Stage, host: Host, ragged: Index | None) -> Schedule:
     if not stage[0].axes:
         return Schedule(None, 1, ())
     estimator = _Estimator(stage)
-    candidates = _candidates(_natural_order(stage, estimator), host.vector_bytes // estimator.itemsize, ragged)
+    contiguous = {axis for _, offset, _ in estimator.loads for axis in stage[0].axes if offset.stride(axis) == 1}
+    candidates = _candidates(
+        _natural_order(stage, estimator), host.vector_bytes // estimator.itemsize, ragged, contiguous
+    )
     return min((_with_short_chains(c, stage) for c in candidates), key=lambda c: estimator.time(c, host.registers))
 
 

@@ -72,6 +72,16 @@ def _stored_values(stage: Stage) -> dict[Expr, Expr]:
     }
 
 
+def _has_same_loops(stage: Stage, statement: Statement) -> bool:
+    """Axes of equal extents in another order are the same loops only if they lead to the same elements."""
+    if stage[0].axes == statement.axes or set(stage[0].axes) != set(statement.axes):
+        return stage[0].axes == statement.axes
+    theirs = {*walk(nest.roots(stage)), *_stored_values(stage)}
+    return any(
+        node.op == "load" and node.axes >= set(statement.axes) and node in theirs for node in walk(statement.roots)
+    )
+
+
 def _ordered(statements: list[Statement]) -> list[Stage]:
     """Puts each statement in the first stage that has its axes and comes after what it reads."""
     stages: list[Stage] = []
@@ -81,7 +91,7 @@ def _ordered(statements: list[Statement]) -> list[Stage]:
         first = max([written.get(node.attr, 0) for node in loads], default=0)
         number = len(stages)
         for candidate in range(first, len(stages)):
-            if set(stages[candidate][0].axes) == set(statement.axes):
+            if _has_same_loops(stages[candidate], statement):
                 at_hand = _stored_values(stages[candidate])
                 if all(written.get(node.attr) != candidate or node in at_hand for node in loads):
                     number = candidate

@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from jaxgk.backends.cpu import arithmetic
 from jaxgk.backends.cpu.builder import Builder, Value, constant
 from jaxgk.backends.cpu.memory import Address, Memory
+from jaxgk.backends.cpu.schedule import transposing_axis
 from jaxgk.ir import cost
 from jaxgk.ir.expr import I32, I64, TRUE, Expr
 from jaxgk.ir.index import Index
@@ -106,11 +109,28 @@ class Scope:
             if node in self._done or node.op in ("axis", "affine") or not node.axes <= self.positions.keys():
                 continue
             group = runs.get(node, [node])
+            if node.op == "load" and len(group) == 1 and self._load_transposed(node):
+                continue
             for point in self.points(node.axes):
                 values = self._load(group, point) if node.op == "load" else [self._operation(node, point)]
                 key = self.key(node.axes, point)
                 self._values.update({(member, key): value for member, value in zip(group, values, strict=True)})
             self._done.update(group)
+
+    def _load_transposed(self, node: Expr) -> bool:
+        """If a load is contiguous along an unrolled axis and not along the vector, loads it that way round."""
+        offset, guard = node.args
+        along = transposing_axis(offset, guard, self.vector, self._unrolled)
+        if along is None:
+            return False
+        for point in self.points(node.axes - {along}):
+            run, mask = len(self.positions[along].shifts), self.mask(node.axes, guard, point)
+            for copy, value in enumerate(
+                self.memory.read(node.attr, self.address(offset, point), run, self.lanes, mask)
+            ):
+                self._values[node, self.key(node.axes, point | {along: copy})] = value
+        self._done.add(node)
+        return True
 
     def _load(self, run: list[Expr], point: Point) -> list[Value]:
         first = run[0]
@@ -133,5 +153,5 @@ class Scope:
         return arithmetic.emit(b, node, [self.value(arg, point) for arg in node.args])
 
 
-def _type_for(index: Index):  # type: ignore[no-untyped-def]
+def _type_for(index: Index) -> np.dtype:
     return I32 if max(-index.low, index.high) < 2**31 else I64

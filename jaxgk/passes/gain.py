@@ -1,0 +1,63 @@
+"""Whether a generated kernel would beat what XLA makes of the same equations."""
+
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgk.ir import accumulations, compat, cost
+from jaxgk.ir.kernel import Kernel, is_kernel
+from jaxgk.ir.program import Program, free_variables, nbytes, producers, size, users, variables
+from jaxgk.ir.rules import RULES, VIEWS
+from jaxgk.ir.sweeps import Sweep
+from jaxgk.passes.context import Context
+
+SMALLEST = 4096  # elements
+FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
+# XLA puts these in one loop with the elementwise work around them.
+_FUSED_BY_XLA = {*RULES, "complex", "real", "imag", "conj", "reduce_precision", "erf_inv", "lgamma", "digamma"}
+_FUSED_BY_XLA |= {"random_bits", "cumsum", "cumprod", "cummax", "cummin", "dynamic_update_slice", "reduce_window_sum"}
+
+
+class Judge:
+    def __init__(self, program: Program, context: Context) -> None:
+        eqns = [inner for eqn in program.eqns for inner in (Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn])]
+        self._made, self._readers, self._context = producers(eqns), users(eqns), context
+        self._sliced: set[Var] = set()  # what a scan reads from, or writes to, its stacked arrays
+        if context.holder and context.holder.primitive.name == "scan":
+            constants, carried = compat.scan_counts(context.holder)
+            self._sliced = {*program.inputs[constants + carried :], *variables(program.outputs[carried:])}
+
+    def too_small(self, eqns: Sequence[JaxprEqn]) -> str | None:
+        def points(eqn: JaxprEqn) -> int:
+            name = eqn.primitive.name
+            if name in accumulations.SCATTERS:
+                return size(accumulations.updates_of(eqn))
+            return size(eqn.outvars[0]) * (accumulations.domain(eqn).terms if name in accumulations.REDUCTIONS else 1)
+
+        if any(points(eqn) >= SMALLEST for eqn in eqns if eqn.primitive.name not in VIEWS):
+            return None
+        return f"computes fewer than {SMALLEST} elements, so a call would cost more than it saves"
+
+    def _would_be_fused(self, eqn: JaxprEqn | None) -> bool:
+        return eqn is not None and eqn.primitive.name in _FUSED_BY_XLA and bool(self._context.refusal(eqn))
+
+    def no_gain(self, sweep: Sweep, eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> str | None:
+        """Why XLA should keep a sweep, or None."""
+        if reason := self.too_small(eqns):
+            return reason
+        work = [eqn for eqn in eqns if eqn.primitive.name not in VIEWS]
+        if len(work) == 1 and work[0].primitive.name == "dot_general":
+            rows, columns, terms = accumulations.sides(work[0])
+            if min(rows, columns) > cost.SHORT and terms > accumulations.THIN:
+                return "is a matrix product with nothing fused into it"
+        if any(definition.combine not in (None, "set") for definition in sweep.definitions):
+            return None
+        # XLA does a plain map well, and can also do it inside its neighbours, which a foreign call prevents.
+        stored = [
+            var for var in free_variables(eqns) if var in self._sliced or self._would_be_fused(self._made.get(var))
+        ]
+        stored += [var for var in outputs if var in self._sliced or any(map(self._would_be_fused, self._readers[var]))]
+        loss = sum(cost.keeping(nbytes(var)) + 2 * nbytes(var) for var in stored)
+        gain = sum(definition.arithmetic for definition in sweep.definitions) / 2
+        gain += sum(cost.traffic(nbytes(var)) for var in outputs if nbytes(var) >= FRESH_BYTES)
+        return "fuses with its neighbours in XLA" if loss > gain else None

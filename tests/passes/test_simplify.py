@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgk
+from jaxgk.passes import pipeline
+from tests.helpers import assert_close, equations, names, normal, rewritten, run_kernels, spec, whole
+
+
+def test_calls_are_inlined_and_equal_values_merged():
+    def program(xp, x):
+        exp = np.exp if xp is np else jax.jit(lambda x: jax.nn.relu(jnp.exp(x)))
+        return exp(x.sum(1, keepdims=True) / 2) + exp((x.sum(1) / 2)[:, None])
+
+    (kernel,) = rewritten(program, normal(30, 20)).kernels
+    assert [kernel.primitives.count(name) for name in ("reduce_sum", "div", "exp")] == [1, 1, 1]
+
+
+def test_sparse_gradient_is_scattered_into_the_dense_one():
+    def loss(x, ids):
+        return (x * x).sum() + x[ids].sum()
+
+    x, ids = whole(500), np.array([3, 3, 7], np.int32)
+    report = jaxgk.explain(jax.grad(loss), backend="kernels")(x, ids)
+    assert "clear" not in names(report)
+    assert_close(run_kernels(jax.grad(loss), x, ids), 2 * x + np.bincount(ids, minlength=500))
+
+
+def test_checkpoint_under_a_gradient_is_kept_and_its_body_optimized():
+    gradient, x = jax.grad(lambda x: jax.checkpoint(lambda x: jnp.tanh(jnp.exp(x)))(x).sum()), normal(100)
+    (checkpoint,) = equations(jaxgk.explain(gradient, backend="kernels")(x), "remat2")
+    assert [eqn.primitive.name for eqn in checkpoint.params["jaxpr"].eqns] == ["kernel"]
+    e = np.exp(x.astype(float))
+    assert_close(run_kernels(gradient, x), e * (1 - np.tanh(e) ** 2))
+
+
+def test_long_chain_reaches_no_recursion_limit():
+    def program(xp, x):
+        for step in range(1500):
+            x = xp.maximum(x - 1, step % 7)
+        return x
+
+    assert len(rewritten(program, whole(64, high=2000)).kernels) > 1
+
+
+def test_program_past_the_limit_is_refused_without_inlining_it():
+    function = jnp.sin
+    for _ in range(30):
+        function = jax.jit(lambda x, f=function: f(f(x)))
+    with pytest.raises(ValueError, match=f"accepts {pipeline.MAX_EQUATIONS:,}"):
+        jaxgk.explain(function)(spec(4))
