@@ -9,7 +9,6 @@ from jax import lax
 from tabulate import tabulate
 
 from jaxgk.ir.program import Program
-from jaxgk.ir.targets import TARGETS
 from jaxgk.options import Options
 from jaxgk.passes import pipeline
 from jaxgk.staging.lowering import context_for
@@ -56,7 +55,7 @@ def seconds(graph, count):
     """Of the passes alone. JAX's own tracing is not counted."""
     jaxpr = jax.make_jaxpr(graph, static_argnums=1)(jax.ShapeDtypeStruct((512, 512), jnp.float32), count)
     start = time.perf_counter()
-    pipeline.run(Program.of(jaxpr), context_for(Options(), TARGETS["cpu"]), graph.__name__)
+    pipeline.run(Program.of(jaxpr), context_for(Options(), "cpu"), graph.__name__)
     return time.perf_counter() - start
 
 

@@ -16,6 +16,7 @@ from jaxgk.ir import registry
 from jaxgk.ir.targets import TARGETS
 
 BACKENDS = ("auto", "kernels", "xla")
+DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 _JIT_KEYWORDS = tuple(name for name in inspect.signature(jax.jit).parameters if name != "fun")
 _NAME_LISTS = ("enable_cluster_ops", "disable_cluster_ops", "enable_cluster_ops_only")
 _THRESHOLDS = ("recompute_increment_threshold", "recompute_peak_threshold")
@@ -27,6 +28,8 @@ class Options:
 
     backend: str = "auto"
     deterministic: bool = False
+    target: str | None = None
+    interpret: bool = False
     fusion_ops_level: int = 1
     enable_cluster_ops: frozenset[str] = frozenset()
     disable_cluster_ops: frozenset[str] = frozenset()
@@ -93,8 +96,10 @@ def _checked(name: str, value: Any) -> Any:
         return _primitive_names(name, () if value is None else value)
     if name == "fusion_ops_level":
         return _count(name, value, "0 or 1", 1)
-    if value is None and name != "deterministic":
+    if value is None and name not in ("deterministic", "interpret"):
         return None
+    if name == "target":
+        return one_of(name, value, TARGETS)
     if name in _THRESHOLDS:
         return _count(name, value, "a whole number of bytes, such as 2**20, or 0 for off")
     if name == "dump_dir":
@@ -121,4 +126,8 @@ def parse(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
                 f"Unknown option {name!r}.{_suggestion(name, [*ours, *_JIT_KEYWORDS])} "
                 f"The options are {', '.join(ours)}, and the keywords of jax.jit."
             )
+    if options.get("interpret") and options.get("target") not in ("gpu", "tpu"):
+        raise ValueError('interpret=True runs the kernels of another device, so it needs target="gpu" or target="tpu".')
+    if any((for_jit.get("compiler_options") or {}).get(flag) for flag in DETERMINISM_FLAGS):
+        options["deterministic"] = True
     return Options(**options), for_jit

@@ -36,9 +36,9 @@ class Value:
 
 
 class Builder:
-    def __init__(self, seed):
+    def __init__(self, seed, longest):
         self.rng = np.random.default_rng(seed)
-        self.extents = [int(n) for n in self.rng.choice(EXTENTS, 4)]
+        self.extents = [int(n) for n in self.rng.choice([n for n in EXTENTS if n <= longest], 4)]
         self.dtype = self.pick(DTYPES)
         self.values, self.steps, self.arguments, self.used = [], [], [], set()
 
@@ -254,9 +254,9 @@ STEPS = ["elementwise"] * 5 + ["view"] * 4 + ["reduce"] * 4 + ["gather", "scatte
 STEPS += ["elementary", "convert", "outer", "product", "assign", "diamond", "loop"]
 
 
-def build(seed, steps):
+def build(seed, steps, longest=EXTENTS[-1]):
     """A function, its arguments, and its results in float64."""
-    builder = Builder(seed)
+    builder = Builder(seed, longest)
     for step in steps:
         for _ in range(4):
             try:

@@ -34,7 +34,7 @@ MACHINES = st.sampled_from(
     [
         {},
         {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 256},
-        {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 64, "PRIVATE_BYTES": 64, "LOCAL_BYTES": 512},
+        {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 64, "PRIVATE_BYTES": 64},
         {"TASK": 20_000, "LAUNCH": 1000, "PRIVATE_BYTES": 4096},
     ]
 )

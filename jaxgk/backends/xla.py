@@ -1,33 +1,53 @@
 """Hands a kernel's equations to XLA, on any platform, in such a way that its recomputation is not undone."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
+from jaxgk.backends.tie import tied
+from jaxgk.ir.accumulations import SCATTERS, never_collides
 from jaxgk.ir.kernel import Kernel
-from jaxgk.ir.program import Program, evaluate, producers
+from jaxgk.ir.program import Program, evaluate, producers, splice, trace
+from jaxgk.options import Options
 
 
-def _never(arrays: list[Any], salt: int) -> Any:
-    """False, but only known to be so once the arrays exist: no odd square is 3 modulo 4."""
-    odd = jnp.uint32(2 * salt + 1)
-    for array in arrays:
-        odd |= lax.convert_element_type(array[(0,) * array.ndim], jnp.uint32)
-    return odd * odd & 3 == 3
+def _sorted_scatter_add(eqn: JaxprEqn, operand: Any, indices: Any, updates: Any) -> Any:
+    """A scatter-add with no atomics: the updates are sorted by their target, and each run is summed by a scan."""
+    window, inserted, indexed, batch, index_batch = eqn.params["dimension_numbers"]
+    widths = iter(updates.shape[d] for d in window)
+    sizes = [1 if d in (*inserted, *batch) else next(widths) for d in range(operand.ndim)]
+    mode = "clip" if eqn.params["mode"] == lax.GatherScatterMode.CLIP else "fill"
+    dimensions = lax.GatherDimensionNumbers(window, inserted, indexed, batch, index_batch)
+    places = jnp.arange(operand.size).reshape(operand.shape)
+    targets = lax.gather(places, indices, dimensions, sizes, mode=mode, fill_value=operand.size).ravel()
+    targets, terms = lax.sort((targets, updates.ravel()), num_keys=1)
+
+    def meet(left: Any, right: Any) -> Any:
+        return right[0], jnp.where(left[0] == right[0], left[1] + right[1], right[1])
+
+    totals = lax.associative_scan(meet, (targets, -terms if eqn.primitive.name == "scatter-sub" else terms))[1]
+    is_last = jnp.append(targets[:-1] != targets[1:], True)
+    return operand.ravel().at[jnp.where(is_last, targets, operand.size)].add(totals, mode="drop").reshape(operand.shape)
 
 
-def run(kernel: Kernel, number: int, *args: Any) -> list[Any]:
-    """Traces the program's `number`-th kernel.
+def _in_a_fixed_order(eqn: JaxprEqn) -> list[JaxprEqn]:
+    if SCATTERS.get(eqn.primitive.name) != "add" or never_collides(eqn) or eqn.outvars[0].aval.dtype.kind != "f":
+        return [eqn]
+    piece = trace(functools.partial(_sorted_scatter_add, eqn), (atom.aval for atom in eqn.invars))
+    return splice(piece, eqn.invars, eqn.outvars, eqn)
 
-    XLA would merge recomputed equations with the originals, and on jax 0.10 it does so through an optimization
-    barrier. So their operands pass through a select that depends on the kernel's other operands. That also stops
-    them from being scheduled early.
-    """
+
+def run(kernel: Kernel, number: int, options: Options, args: list[Any]) -> list[Any]:
+    """Traces the program's `number`-th kernel. What it recomputes starts from operands tied to its other ones."""
     values = dict(zip(kernel.inputs, map(jnp.asarray, args), strict=True))
     sources = kernel.sources_of([var for var in producers(kernel.eqns) if var in kernel.recomputed])
     if sources:
         later = [value for var, value in values.items() if var not in sources]
-        never = _never(later or [values[sources[0]]], number)
-        values |= {var: lax.select(never, jnp.zeros_like(values[var]), values[var]) for var in sources}
-    return evaluate(Program(kernel.inputs, kernel.eqns, kernel.outputs).to_jaxpr(), *values.values())
+        values |= {var: tied(values[var], later or [values[var]], number) for var in sources}
+    eqns = kernel.eqns
+    if options.deterministic and options.target == "gpu":
+        eqns = [part for eqn in eqns for part in _in_a_fixed_order(eqn)]
+    return evaluate(Program(kernel.inputs, eqns, kernel.outputs).to_jaxpr(), *values.values())

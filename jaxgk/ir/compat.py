@@ -1,17 +1,21 @@
 """Every difference between the JAX versions that jaxgk supports, and every use of JAX's private modules."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from jax._src import checkify, source_info_util
+import jax
+from jax._src import callback, checkify, source_info_util
 from jax._src.interpreters import batching
+from jax._src.state import discharge
 from jax.core import ShapedArray
 from jax.extend import core
 
 # A jaxpr with the values of its constants. From 0.11 this is `Jaxpr` itself.
 Closed = Any
+INTERPRETER_EFFECTS = frozenset({callback._OrderedIOEffect, callback._IOEffect})  # of Pallas's TPU interpreter
 CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"})
 
 
@@ -64,6 +68,17 @@ def source_line(eqn: core.JaxprEqn) -> str | None:
     """`file:line` of the user's code that made an equation."""
     frame = source_info_util.user_frame(eqn.source_info.traceback)
     return frame and f"{frame.file_name}:{frame.start_line}"
+
+
+def mosaic_ref_type(plgpu: Any, write: bool) -> Any:
+    """How `inline_mgpu` is told of a reference. Newer versions ask whether it is written."""
+    return plgpu.RefType(write=write) if "write" in inspect.signature(plgpu.RefType).parameters else plgpu.RefType()
+
+
+def without_refs(function: Callable[..., list], *args: Any) -> list:
+    """Calls a function that makes refs of its own. JAX would remove them before lowering, which for us is past."""
+    pure = discharge.discharge_state(jax.make_jaxpr(function)(*args))
+    return jax.core.eval_jaxpr(pure.jaxpr, pure.consts, *args)
 
 
 def sparse_expansion(name: str) -> Callable[..., Any] | None:

@@ -19,7 +19,6 @@ CACHE_BYTE = 0.5
 RANDOM_ACCESS = 40.0  # of an element that cannot be moved as part of a vector
 LAUNCH = 2e5
 TASK = 4e6  # the least work that is worth waking a thread for
-LOCAL_BYTES = 128 * 1024  # what the values of one row may take on a worker's stack
 PRIVATE_BYTES = 4 * 2**20  # what the tasks' partial results may take together, however small the inputs
 SHORT = 4  # axes up to this length are written out
 
@@ -61,9 +60,9 @@ def arithmetic(nodes: Iterable[Expr]) -> float:
     return sum([operation(node.op) * points(node.axes) for node in nodes])
 
 
-def elapsed(work: float, most_tasks: int) -> float:
+def elapsed(work: float, most_tasks: int, cores: int = CORES) -> float:
     """The time of some work on the nominal machine, with a share for the cores that it keeps from other work."""
-    return max(work / min(most_tasks, CORES), min(work, TASK)) + work / CORES
+    return max(work / min(most_tasks, cores), min(work, TASK)) + work / cores
 
 
 def tasks_for(work: float, most: int) -> int:

@@ -352,6 +352,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "atanh": _atanh,
     "erfc": _erfc,
     "fmod": _fmod,
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
 }
 
 

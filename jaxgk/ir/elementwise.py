@@ -106,7 +106,6 @@ _WITHOUT_PARAMS: dict[str, Callable[..., Expr]] = {
     "select_n": _select_n,
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "rsqrt": lambda x: 1 / apply("sqrt", x),
     "is_finite": lambda x: abs(x) < np.inf,
     "clamp": lambda low, x, high: combine("min", combine("max", x, low), high),
 }

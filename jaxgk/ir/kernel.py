@@ -13,14 +13,18 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgk.ir import compat
 from jaxgk.ir.accumulations import SCATTERS
-from jaxgk.ir.program import Program, evaluate, free_variables, needed_for, producers, splice, trace_cached
+from jaxgk.ir.program import Program, evaluate, free_variables, needed_for, producers, splice_call
+
+
+def _effects(params: dict[str, Any]) -> Any:
+    return params["jaxpr"].effects if "jaxpr" in params else no_effects
 
 
 def _define(name: str, meaning: Any, types: Any, multiple_results: bool = True) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(meaning)
-    primitive.def_abstract_eval(types)
+    primitive.def_effectful_abstract_eval(lambda *avals, **params: (types(*avals, **params), _effects(params)))
     mlir.register_lowering(primitive, mlir.lower_fun(meaning, multiple_results))
     return primitive
 
@@ -44,6 +48,7 @@ class Kernel:
     outputs: Sequence[Var]
     backend: str = "xla"
     reason: str | None = None  # why it is not a generated kernel
+    is_declined: bool = False  # whether XLA is to have its equations as they were, with nothing enforced
     colliding: frozenset[Var] = frozenset()  # the results that several tasks write
     recomputed: frozenset[Var] = frozenset()  # the values that an earlier kernel computes too
     accumulators: tuple[tuple[Var, Var, Any], ...] = ()  # an operand, the result that it becomes, and its fill
@@ -84,7 +89,7 @@ class Kernel:
             if fill is None:
                 continue
             if made[result].primitive.name in SCATTERS:
-                eqns[:0] = splice(trace_cached(_filled, (), operand.aval, fill), [], [operand], made[result])
+                eqns[:0] = splice_call(_filled, [], operand, made[result], operand.aval, repr(fill), fill)
             else:
                 reduction = made[made[result].invars[1]]
                 eqns = [e.replace(outvars=[result]) if e is reduction else e for e in eqns if e is not made[result]]
@@ -105,7 +110,8 @@ class _Plan:
         return self.kernel.backend
 
 
-def _filled(aval: Any, fill: Any) -> jax.Array:
+def _filled(aval: Any, _spelling: str, fill: Any) -> jax.Array:
+    """The spelling keeps 0.0 and -0.0 apart in the cache."""
     return lax.broadcast_in_dim_p.bind(aval.dtype.type(fill), shape=aval.shape, broadcast_dimensions=(), sharding=None)
 
 

@@ -52,11 +52,11 @@ def _divisions(statement: Statement) -> int:
     return sum(node.op in ("quotient", "remainder") for node in walk(statement.roots))
 
 
-def _coalesced(statement: Statement) -> Statement:
-    """Joins neighbouring axes that always move together, where the inner one would leave lanes idle."""
+def _coalesced(statement: Statement, lanes: int | None) -> Statement:
+    """Joins neighbouring axes that always move together, unless the inner one fills the `lanes`."""
     for position in reversed(range(1, len(statement.axes))):
         outer, inner = statement.axes[position - 1 : position + 1]
-        if inner.extent % cost.LANES:
+        if lanes is None or inner.extent % lanes:
             both = ix.axis(outer.name + inner.name, outer.extent * inner.extent)
             (joined,) = replaced([statement], {outer: both // inner.extent, inner: both % inner.extent})
             if _divisions(joined) <= _divisions(statement):
@@ -65,11 +65,16 @@ def _coalesced(statement: Statement) -> Statement:
     return statement
 
 
-def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
-    """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
+def over_one_row_joined(statement: Statement, span: rows.Span, lanes: int | None = None) -> Statement:
+    """The statement in terms of the row axis and of as few other axes as can be."""
     inner = tuple(axis for axis in statement.axes if axis not in span)
     (statement,) = replaced([dataclasses.replace(statement, axes=inner)], rows.row_indices(span))
-    statement = _coalesced(statement)
+    return _coalesced(statement, lanes)
+
+
+def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
+    """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
+    statement = over_one_row_joined(statement, span, cost.LANES)
     short: list[Index] = []
     for axis in reversed(statement.axes):
         if axis.extent <= cost.SHORT and cost.points([axis, *short]) <= MAX_COPIES:

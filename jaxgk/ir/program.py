@@ -184,3 +184,8 @@ def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], ori
         outvars = [names.setdefault(var, Var(var.aval)) for var in eqn.outvars]
         eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=origin.source_info))
     return eqns
+
+
+def splice_call(function: Any, operands: Sequence[Atom], result: Var, origin: JaxprEqn, *static: Any) -> list[JaxprEqn]:
+    """The equations of `result = function(*operands, *static)`."""
+    return splice(trace_cached(function, tuple(atom.aval for atom in operands), *static), operands, [result], origin)

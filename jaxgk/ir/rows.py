@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from jaxgk.ir import cost
@@ -20,7 +19,7 @@ from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.targets import Target
 
 Span = tuple[Index, ...]  # the axes of a definition's domain that, flattened, count the rows
-Collisions = Literal["none", "private", "owned"]
+Collisions = Literal["none", "private", "owned", "atomic"]
 MAX_OWNERS = 16  # every owner scans all the indices
 
 
@@ -72,6 +71,7 @@ class Partition(NamedTuple):
 class Rows:
     """One way to cut some definitions into the same number of rows."""
 
+    target: Target
     count: int
     spans: dict[Definition, Span]
     reads: dict[tuple[Buffer, int], float]  # the cost of each read, by its stride, or else minus its step
@@ -91,11 +91,19 @@ class Rows:
                 local += buffer.size // self.count * max(buffer.dtype.itemsize, 4)
             else:
                 return None
-        if local > cost.LOCAL_BYTES:
+        if local > self.target.local_bytes:
             return None
         work, private = self.work + other.work, self.private_bytes + other.private_bytes
         return Rows(
-            self.count, self.spans | other.spans, reads, writes, work, local, private, self.owners | other.owners
+            self.target,
+            self.count,
+            self.spans | other.spans,
+            reads,
+            writes,
+            work,
+            local,
+            private,
+            self.owners | other.owners,
         )
 
     @functools.cached_property
@@ -108,6 +116,10 @@ class Rows:
         tasks = cost.tasks_for(work, min(self.count, cost.MAX_TASKS))
         # Among equals, the finest rows leave the fewest tails.
         launch = cost.LAUNCH - math.log(self.count)
+        if self.target.name != "cpu":
+            merging = self.private_bytes if self.owners and math.isfinite(self.private_bytes) else 0
+            time = cost.elapsed(work, self.count, self.target.cores) + merging * cost.MEMORY_BYTE
+            return Partition(launch + time, tasks, "atomic" if self.owners else "none")
         if not self.owners:
             return Partition(launch + cost.elapsed(work, self.count), tasks, "none")
         room = max(cost.PRIVATE_BYTES, sum(buffer.nbytes for buffer, _ in self.reads) / 64)
@@ -167,7 +179,7 @@ def _poor_vectors(domain: Span, span: Span, accesses: tuple[tuple[Index, int], .
     return min(map(loss, [span, *((axis,) for axis in domain if axis not in span and axis.extent > cost.SHORT)]))
 
 
-def cut(definition: Definition, span: Span) -> Rows:
+def cut(definition: Definition, span: Span, target: Target) -> Rows:
     buffer, count = definition.buffer, cost.points(span)
     reads: dict[tuple[Buffer, int], float] = {}
     for node in definition.loads:
@@ -189,18 +201,14 @@ def cut(definition: Definition, span: Span) -> Rows:
     work = definition.arithmetic + _poor_vectors(definition.domain, span, accesses, definition.arithmetic)
     work += 2 * _moving(buffer, definition.offset, span)
     local = wide // count if own and definition.combine else 0
-    return Rows(count, {definition: span}, reads, {buffer: own}, work, local, private, owners)
+    return Rows(target, count, {definition: span}, reads, {buffer: own}, work, local, private, owners)
 
 
-def _spans(domain: Span, target: Target) -> Iterator[Span]:
-    if not domain:
-        yield ()
-    for start in range(1 if target.leading_rows else len(domain)):
-        for stop in range(start + 1, len(domain) + 1):
-            yield domain[start:stop]
-
-
-def ways(definition: Definition, target: Target) -> list[Rows]:
-    """Each way to cut one definition. The whole domain as rows is always among them."""
-    candidates = (cut(definition, span) for span in _spans(definition.domain, target))
-    return [rows for rows in candidates if rows.local_bytes <= cost.LOCAL_BYTES]
+def ways(definition: Definition, target: Target, may_split: bool) -> list[Rows]:
+    """The ways to cut one definition. Rows collide only if its terms `may_split`, or if there is no other way."""
+    domain = definition.domain
+    spans = [domain[start:stop] for start in range(len(domain)) for stop in range(start + 1, len(domain) + 1)] or [()]
+    if target.name != "cpu":  # threads that take whole columns would not read neighbouring elements
+        spans = [span for span in spans if span[:1] == domain[:1] or definition.offset.axes.isdisjoint(span)]
+    fitting = [rows for span in spans if (rows := cut(definition, span, target)).local_bytes <= target.local_bytes]
+    return [rows for rows in fitting if may_split or not rows.owners] or fitting

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import cost, rows, storage
+from jaxgk.ir import accumulations, cost, rows, storage
 from jaxgk.ir.contraction import Contraction
 from jaxgk.ir.definitions import Definer, Definition
 from jaxgk.ir.index import Buffer
@@ -60,7 +60,9 @@ def _together(first: list[Rows], second: list[Rows]) -> list[Rows]:
         if buffer in other[0].writes
     }
     apart = first[0].partition.time + second[0].partition.time
-    apart += sum(cost.keeping(buffer.nbytes) for buffer in passed) / cost.MEMORY_CORES
+    apart += (
+        sum(cost.keeping(buffer.nbytes) for buffer in passed) * cost.CORES / cost.MEMORY_CORES / first[0].target.cores
+    )
     return ways if ways and ways[0].partition.time <= apart else []
 
 
@@ -79,6 +81,12 @@ def _candidates(definitions: list[Definition], sources: list[list[int]]) -> Iter
             )
 
 
+def _may_split(eqn: JaxprEqn, target: Target) -> bool:
+    if target.splits is None or eqn.primitive.name not in accumulations.REDUCTIONS:
+        return True
+    return target.splits(accumulations.domain(eqn), eqn.outvars[0].aval.dtype)
+
+
 def plan(
     eqns: Sequence[JaxprEqn], outputs: Sequence[Var], target: Target, recompute: storage.Recompute = "all"
 ) -> Plan:
@@ -88,7 +96,13 @@ def plan(
     definitions = [definer.define(var) for eqn in eqns for var in eqn.outvars if var in stored]
     numbers = {definition.buffer: number for number, definition in enumerate(definitions)}
     sources = [[numbers[buffer] for buffer in d.reads if buffer in numbers] for d in definitions]
-    graph, ways = Contraction(sources), {number: _best(rows.ways(d, target)) for number, d in enumerate(definitions)}
+    graph, ways = (
+        Contraction(sources),
+        {
+            number: _best(rows.ways(d, target, _may_split(definer.made[definer.variables[d.buffer]], target)))
+            for number, d in enumerate(definitions)
+        },
+    )
     pairs, refused = list(_candidates(definitions, sources)), set()
     for pair in pairs + pairs:  # a join can remove the cycle that stood in the way of an earlier one
         first, second = map(graph.find, pair)

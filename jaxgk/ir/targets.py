@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgk.ir import cost
 from jaxgk.ir.accumulations import REDUCTIONS, SCATTERS, Domain
 from jaxgk.ir.expr import F32
 from jaxgk.ir.rules import RULES
@@ -37,16 +38,19 @@ class Target(NamedTuple):
     levels: dict[str, int]  # of each clusterable primitive
     wide_products: bool  # whether matrix products of any shape are clustered, and not only thin ones
     splits: Callable[[Domain, np.dtype], bool] | None  # None leaves it to the way that rows are cut
-    leading_rows: bool = True  # whether rows must be the outermost dimensions
+    cores: int  # how many rows it takes to keep the device busy
+    local_bytes: int  # what the values of one row may take
 
 
 TARGETS = {
-    "cpu": Target("cpu", _LEVELS, False, None, leading_rows=False),
-    "gpu": Target("gpu", _LEVELS, False, _splits_on_gpu),
-    "tpu": Target("tpu", {name: n for name, n in _LEVELS.items() if name not in _NOT_ON_TPU}, True, _splits_on_ascend),
+    "cpu": Target("cpu", _LEVELS, False, None, cost.CORES, 128 * 1024),
+    "gpu": Target("gpu", _LEVELS, False, _splits_on_gpu, 256, 20 * 1024),
+    "tpu": Target(
+        "tpu",
+        {name: n for name, n in _LEVELS.items() if name not in _NOT_ON_TPU},
+        True,
+        _splits_on_ascend,
+        8,
+        128 * 1024,
+    ),
 }
-
-
-def of_platform(platform: str) -> Target | None:
-    """The profile for one of JAX's platform names."""
-    return TARGETS.get("gpu" if platform in ("cuda", "rocm") else platform)

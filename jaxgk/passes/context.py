@@ -1,11 +1,13 @@
 """What a pass knows beside its program."""
 
 import dataclasses
+from collections.abc import Callable
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations
 from jaxgk.ir.program import Atom
+from jaxgk.ir.sweeps import Sweep
 from jaxgk.ir.targets import USER_DEFINED, Target
 from jaxgk.options import Options
 
@@ -15,6 +17,7 @@ class Context:
     options: Options
     target: Target
     no_kernels: str | None  # why kernels of our own cannot run here
+    sweep_refusal: Callable[[Sweep], str | None]  # why the target's back end cannot run a sweep
     donated: frozenset[Var] = frozenset()
     holder: JaxprEqn | None = None  # the equation whose body the program is
     carries: dict[Var, Atom] = dataclasses.field(default_factory=dict)

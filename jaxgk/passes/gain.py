@@ -9,13 +9,33 @@ from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Program, free_variables, nbytes, producers, size, users, variables
 from jaxgk.ir.rules import RULES, VIEWS
 from jaxgk.ir.sweeps import Sweep
+from jaxgk.ir.targets import Target
 from jaxgk.passes.context import Context
 
 SMALLEST = 4096  # elements
+CONTENDED = 32  # updates for each element of a scatter
 FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
 # XLA puts these in one loop with the elementwise work around them.
 _FUSED_BY_XLA = {*RULES, "complex", "real", "imag", "conj", "reduce_precision", "erf_inv", "lgamma", "digamma"}
 _FUSED_BY_XLA |= {"random_bits", "cumsum", "cumprod", "cummax", "cummin", "dynamic_update_slice", "reduce_window_sum"}
+
+
+def _no_gain_on_accelerator(sweep: Sweep, kernel: Kernel, shares_work: bool, target: Target) -> str | None:
+    """There XLA streams as fast as anyone. A kernel has to save a pass, a temporary or contention."""
+    scatters = [definition for definition in sweep.definitions if definition.start is not None]
+    is_indexed = bool(scatters) or "gather" in kernel.primitives
+    if target.name == "tpu" and is_indexed:
+        return "moves rows one at a time, which JAX's own TPU kernels do not"
+    if sweep.rows.count < target.cores:
+        return "has too few rows to fill the device"
+    if any(not d.unique and cost.points(d.domain) >= CONTENDED * d.buffer.size for d in scatters):
+        return None
+    accumulated = sum(name in accumulations.REDUCTIONS or name in accumulations.SCATTERS for name in kernel.primitives)
+    if accumulated and (
+        shares_work or len(sweep.definitions) > 1 or accumulated > 1 or "dot_general" in kernel.primitives[1:]
+    ):
+        return None
+    return "is a single stream, which XLA runs as fast"
 
 
 class Judge:
@@ -41,10 +61,15 @@ class Judge:
     def _would_be_fused(self, eqn: JaxprEqn | None) -> bool:
         return eqn is not None and eqn.primitive.name in _FUSED_BY_XLA and bool(self._context.refusal(eqn))
 
-    def no_gain(self, sweep: Sweep, eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> str | None:
-        """Why XLA should keep a sweep, or None."""
-        if reason := self.too_small(eqns):
+    def no_gain(self, sweep: Sweep, kernel: Kernel, shares_work: bool) -> str | None:
+        """Why XLA should keep a sweep, or None. One that `shares_work` with another is sparing a temporary."""
+        if reason := self.too_small(kernel.eqns):
             return reason
+        if self._context.target.name != "cpu":
+            return _no_gain_on_accelerator(sweep, kernel, shares_work, self._context.target)
+        return None if shares_work else self._no_gain_on_cpu(sweep, kernel.eqns, kernel.outputs)
+
+    def _no_gain_on_cpu(self, sweep: Sweep, eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> str | None:
         work = [eqn for eqn in eqns if eqn.primitive.name not in VIEWS]
         if len(work) == 1 and work[0].primitive.name == "dot_general":
             rows, columns, terms = accumulations.sides(work[0])

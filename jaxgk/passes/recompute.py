@@ -107,7 +107,7 @@ def _by_cost(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user:
     if 2 * graph.saving(edge, clone, user) < nbytes(edge):
         return False
     later = [reader for reader in graph.readers[edge] if reader > user]
-    if graph.kernels[user].reason != graph.context.no_kernels or any(reader not in graph.kernels for reader in later):
+    if graph.kernels[user].is_declined or any(reader not in graph.kernels for reader in later):
         return False
     effort = storage.efforts(clone)[edge]
     if not _is_cloneable(clone) or effort.operations > storage.MAX_REPEATED["large"]:

@@ -1,6 +1,7 @@
 """Flattens calls, and puts equations in the form in which equal values are seen to be equal."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +11,15 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir import compat, registry, storage
-from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, updates_of
+from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_collides, updates_of
 from jaxgk.ir.elementwise import ELEMENTWISE
-from jaxgk.ir.expr import DTYPES
-from jaxgk.ir.program import Atom, Program, producers, shape, size, splice, trace, trace_cached, users, variables
+from jaxgk.ir.expr import DTYPES, F32, HALVES
+from jaxgk.ir.program import Atom, Program, producers, shape, size, splice_call, trace, trace_cached, users, variables
 from jaxgk.ir.rules import RULES
 from jaxgk.passes.context import Context
 
 _IDENTITIES = frozenset({"stop_gradient", "copy", "name", "stage"})
+_SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
 
 
@@ -55,6 +57,22 @@ def _only_moves_unit_axes(eqn: JaxprEqn) -> bool:
     return size(eqn.invars[0]) == size(eqn.outvars[0]) > 0 and not isinstance(eqn.invars[0], Literal)
 
 
+def _sums_in_half_precision(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if eqn.outvars[0].aval.dtype not in HALVES or name not in ("reduce_sum", "scatter-add", "scatter-sub"):
+        return False
+    return name == "reduce_sum" or not (never_collides(eqn) or math.prod(shape(eqn.invars[1])[:-1]) == 1)
+
+
+def _widened(*args: Any) -> jax.Array:
+    """XLA would round a half-precision sum at every term, and it would soon stop growing."""
+    first, *rest, name, params = args
+    if name == "reduce_sum":
+        return lax.reduce_sum(first.astype(F32), **dict(params)).astype(first.dtype)
+    scatter = lax.scatter_add if name == "scatter-add" else lax.scatter_sub
+    return scatter(first.astype(F32), rest[0], rest[1].astype(F32), **dict(params)).astype(first.dtype)
+
+
 class _Simplifier:
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -86,6 +104,14 @@ class _Simplifier:
             return eqn.invars
         if _only_moves_unit_axes(eqn):
             return self._reshape(eqn)
+        if _sums_in_half_precision(eqn):
+            params = tuple(item for item in eqn.params.items() if item[0] in _SUM_PARAMS)
+            return self.inline(
+                trace_cached(_widened, tuple(atom.aval for atom in eqn.invars), name, params), eqn.invars, eqn
+            )
+        if name == "convert_element_type" and isinstance(eqn.invars[0], Literal) and eqn.invars[0].val == 0:
+            aval = eqn.outvars[0].aval  # so that an array of zeros is still seen to be one
+            return [Literal(np.asarray(eqn.invars[0].val).astype(aval.dtype)[()], aval)]
         return (name in ELEMENTWISE and self._before_its_view(eqn)) or self._shared(eqn)
 
     def _other(self, eqn: JaxprEqn, origin: JaxprEqn | None) -> Sequence[Atom]:
@@ -133,7 +159,7 @@ class _Simplifier:
         if earlier and eqn.primitive.name == "reshape":
             eqn = eqn.replace(invars=[source])
         elif earlier or (eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim")):
-            (eqn,) = splice(trace_cached(_reshaped, (source.aval,), shape(result)), [source], [result], eqn)
+            (eqn,) = splice_call(_reshaped, [source], result, eqn, shape(result))
         # The user's own spelling is kept, since the operation tables go by it, but all spellings share one result.
         return self._known.setdefault((_key(source), shape(result)), self._shared(eqn))
 

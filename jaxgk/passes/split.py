@@ -1,6 +1,7 @@
 """Cuts each cluster into kernels of one sweep each, and decides which of them are worth generating."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -34,27 +35,51 @@ def _recompute(context: Context) -> storage.Recompute:
     return "dense" if context.options.enable_csr_fusion is False else "all"
 
 
-def _kernels(cluster: Kernel, context: Context, judge: Judge | None) -> list[Kernel]:
-    if judge and (reason := judge.too_small(cluster.eqns)):
-        return [cluster.replace(reason=reason)]
-    plan = sweeps.plan(cluster.eqns, cluster.outputs, context.target, _recompute(context))
+class _Piece(NamedTuple):
+    sweep: sweeps.Sweep
+    kernel: Kernel
+    computed: list[Var]
+    refusal: str | None  # of the back end
+    is_shared: bool = False  # whether another piece computes some of the same values
+
+
+def _pieces(cluster: Kernel, context: Context, recompute: storage.Recompute) -> list[_Piece]:
+    plan = sweeps.plan(cluster.eqns, cluster.outputs, context.target, recompute)
     definer, order = plan.definer, {eqn.outvars[0]: number for number, eqn in enumerate(cluster.eqns)}
-    pieces = []
-    for sweep in plan.sweeps:
+
+    def piece(sweep: sweeps.Sweep) -> _Piece:
         own = {definer.variables[definition.buffer] for definition in sweep.definitions}
         outputs = [definer.variables[buffer] for buffer in sweep.outputs]
-        eqns = needed_for(outputs, definer.made, lambda var, own=own: definer.is_loaded(var) and var not in own)  # type: ignore[misc]
-        pieces.append((sweep, sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), outputs))
-    computed = [[eqn.outvars[0] for eqn in eqns if eqn.primitive.name not in VIEWS] for _, eqns, _ in pieces]
-    copies, seen, kernels = Counter(var for values in computed for var in values), set[Var](), []
-    for (sweep, eqns, outputs), values in zip(pieces, computed, strict=True):
-        # Two back ends round differently, and every copy of a value must have the same bits.
-        is_shared = any(copies[var] > 1 for var in values)
-        reason = context.no_kernels or (judge.no_gain(sweep, eqns, outputs) if judge and not is_shared else None)
+        eqns = needed_for(outputs, definer.made, lambda var: definer.is_loaded(var) and var not in own)
         colliding = frozenset(definer.variables[d.buffer] for d in sweep.definitions if sweep.collides(d))
+        kernel = Kernel(sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), outputs, colliding=colliding)
+        computed = [eqn.outvars[0] for eqn in eqns if eqn.primitive.name not in VIEWS]
+        return _Piece(sweep, kernel, computed, context.no_kernels or context.sweep_refusal(sweep))
+
+    pieces = [piece(sweep) for sweep in plan.sweeps]
+    copies = Counter(var for piece in pieces for var in piece.computed)
+    return [piece._replace(is_shared=any(copies[var] > 1 for var in piece.computed)) for piece in pieces]
+
+
+def _kernels(cluster: Kernel, context: Context, judge: Judge | None) -> list[Kernel]:
+    if judge and context.target.name == "cpu" and (reason := judge.too_small(cluster.eqns)):
+        return [cluster.replace(reason=reason, is_declined=True)]
+    # Two back ends round differently, and every copy of a value must have the same bits.
+    pieces = _pieces(cluster, context, _recompute(context))
+    if len({piece.refusal is None for piece in pieces if piece.is_shared}) > 1:
+        pieces = _pieces(cluster, context, "none")
+    losses = [judge and not p.refusal and judge.no_gain(p.sweep, p.kernel, p.is_shared) or None for p in pieces]
+    sharing_pays = any(piece.is_shared and not loss for piece, loss in zip(pieces, losses, strict=True))
+    seen, kernels = set[Var](), []
+    for piece, loss in zip(pieces, losses, strict=True):
+        reason = piece.refusal or (None if piece.is_shared and sharing_pays else loss)
+        is_declined = bool(judge and reason)
+        recomputed = frozenset(() if is_declined else seen.intersection(piece.computed))
         backend = "xla" if reason else context.target.name
-        kernels.append(Kernel(eqns, outputs, backend, reason, colliding, frozenset(seen.intersection(values))))
-        seen.update(values)
+        kernels.append(
+            piece.kernel.replace(backend=backend, reason=reason, is_declined=is_declined, recomputed=recomputed)
+        )
+        seen.update(piece.computed)
     return kernels
 
 
@@ -70,8 +95,14 @@ def split(program: Program, context: Context) -> Program:
             # A view costs nothing to repeat, so each cluster gets its own copy of those that it reads.
             cluster = cluster.replace(eqns=[*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns])
             cluster, rest = _peeled(cluster)
-            rest = [view for view in rest if view.outvars[0] not in views]
-            eqns += [kernel.equation() for kernel in (_kernels(cluster, context, judge) if cluster.eqns else [])]
+            kernels = [kernel.equation() for kernel in (_kernels(cluster, context, judge) if cluster.eqns else [])]
+            stored = producers(kernels)  # a view that is scattered into is stored as well
+            rest = [
+                view.replace(outvars=[Var(var.aval) if var in stored else var for var in view.outvars])
+                for view in rest
+                if views.keys().isdisjoint(view.outvars)
+            ]
+            eqns += kernels
         eqns += rest
         views.update(producers(e for e in rest if e.primitive.name in VIEWS and not context.refusal(e)))
     return pruned(program.with_eqns(eqns))

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from tabulate import tabulate
 
 from jaxgk import api, options
-from jaxgk.ir import compat, liveness, targets
+from jaxgk.ir import compat, liveness
 from jaxgk.ir.kernel import Kernel, clear_p, is_kernel
 from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
 from jaxgk.ir.rules import VIEWS
@@ -159,9 +159,7 @@ def _explanation(name: str, written: Program, context: Context) -> Explanation:
     )
 
 
-def explain(
-    function: Callable[..., Any], /, *, target: str | None = None, **keywords: Any
-) -> Callable[..., Explanation]:
+def explain(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., Explanation]:
     """Reports what `jaxgk.optimize` does to a function. Nothing runs, and no such device is needed.
 
     >>> import jax, jaxgk
@@ -171,21 +169,19 @@ def explain(
 
     Args:
         function: The function to explain.
-        target: "cpu", "gpu" or "tpu". The default is JAX's default platform.
-        **keywords: Those of `jaxgk.optimize`.
+        **keywords: Those of `jaxgk.optimize`. `target` is "cpu", "gpu" or "tpu", by default JAX's platform.
 
     Returns:
         A function from arguments, which may be `jax.ShapeDtypeStruct`s, to an `Explanation`.
     """
     api.check_function("explain", function)
     ours, for_jit = options.parse(keywords)
-    chosen = None if target is None else targets.TARGETS[options.one_of("target", target, targets.TARGETS)]
 
     def report(*args: Any, **kwargs: Any) -> Explanation:
         traced = jax.jit(function, **for_jit).trace(*args, **kwargs)
         written = Program.of(traced.lojax.jaxpr)
         donated = itertools.compress(written.inputs, (info.donated for info in jax.tree.leaves(traced.args_info)))
-        context = context_for(ours, chosen or targets.TARGETS[jax.default_backend()])
+        context = context_for(ours, ours.target or jax.default_backend())
         return _explanation(api.name_of(function), written, dataclasses.replace(context, donated=frozenset(donated)))
 
     return report

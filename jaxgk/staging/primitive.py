@@ -14,9 +14,14 @@ optimized_p = Primitive("optimized")
 optimized_p.multiple_results = True
 # Only reached outside jit: under `disable_jit`, and when `debug_nans` looks for the operation at fault.
 optimized_p.def_impl(lambda *args, jaxpr, **_: evaluate(jaxpr, *args))
-optimized_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 optimized_p.to_lojax = lambda *args, jaxpr, **_: evaluate(jaxpr, *args)  # type: ignore[method-assign]
 compat.let_checkify_see_through(optimized_p, lambda jaxpr, **_: jaxpr)
+
+
+@optimized_p.def_effectful_abstract_eval
+def _types(*_: Any, jaxpr: Any, options: Options, **__: Any) -> tuple[list[Any], Any]:
+    is_interpreted = options.interpret and options.target == "tpu"
+    return jaxpr.out_avals, jaxpr.effects | compat.INTERPRETER_EFFECTS if is_interpreted else jaxpr.effects
 
 
 def staged(thunk: Callable[[], Any], options: Options, name: str) -> Any:

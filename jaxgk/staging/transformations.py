@@ -74,7 +74,7 @@ def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprE
     jaxpr, needed = pe.dce_jaxpr(eqn.params["jaxpr"].jaxpr, used)
     invars, outvars = list(itertools.compress(eqn.invars, needed)), list(itertools.compress(eqn.outvars, used))
     params = eqn.params | {"jaxpr": Program.of(jaxpr).to_jaxpr()}
-    return needed, eqn.replace(invars=invars, outvars=outvars, params=params, effects=jaxpr.effects)
+    return needed, eqn.replace(invars=invars, outvars=outvars, params=params)
 
 
 ad.primitive_jvps[optimized_p] = _jvp

@@ -39,7 +39,6 @@ def test_gpu_rule(shape, axis, expected):
         ((4, 8, 50), 2, "float32", False),
         ((1, 500, 50), 1, "float32", True),
         ((500, 50), 0, "float32", True),
-        ((500, 50), 0, "float16", False),
         ((500, 50), 0, "int32", False),
     ],
 )

@@ -161,7 +161,7 @@ def test_effects_keep_their_order_and_block_no_fusion():
 
 def test_clusters_merge_again_and_a_lone_one_is_not_wrapped():
     program = Program.of(jax.make_jaxpr(lambda x: jnp.exp(x).sum(1) * 2)(X))
-    low, high = (context_for(Options(fusion_ops_level=level), TARGETS["cpu"]) for level in (0, 1))
+    low, high = (context_for(Options(fusion_ops_level=level), "cpu") for level in (0, 1))
     twice = cluster.cluster(cluster.cluster(program, low), high)
     assert [eqn.params["name"] for eqn in twice.eqns] == ["exp_reduce_sum_mul"]
     assert cluster.cluster(twice, high).eqns[0] is twice.eqns[0]
@@ -202,7 +202,7 @@ def test_every_pass_leaves_a_valid_program_with_the_same_values():
 
     ids = whole(40, dtype="int32", low=0, high=7)
     written = Program.of(jax.make_jaxpr(lambda *args: program(jnp, *args))(X, ids))
-    for target in TARGETS.values():
+    for target in TARGETS:
         programs = pipeline.run(
             written, context_for(Options(backend="kernels", recompute_peak_threshold=1), target), "f"
         )

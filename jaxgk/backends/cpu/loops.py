@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jaxgk.backends.cpu import arithmetic
 from jaxgk.backends.cpu.builder import Value, constant, sequence
 from jaxgk.backends.cpu.schedule import Loop, Schedule, is_rounded_sum
-from jaxgk.backends.cpu.stages import Stage
 from jaxgk.backends.cpu.values import Point, Position, Scope, adjacent_runs
+from jaxgk.backends.stages import Stage
 from jaxgk.ir import elementary, nest
 from jaxgk.ir.expr import I32, Expr, identity, walk
 from jaxgk.ir.index import Index

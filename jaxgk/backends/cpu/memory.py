@@ -22,8 +22,12 @@ class Address(NamedTuple):
 
 
 class Memory:
-    def __init__(self, builder: Builder, pointers: Callable[[Buffer], str]) -> None:
-        self._b, self._pointers = builder, pointers
+    def __init__(self, builder: Builder, pointers: Callable[[Buffer], str], opaque_true: Value) -> None:
+        """LLVM 22 writes too many bytes for a narrowing store whose mask it knows to be one lane.
+
+        So it must not know any store's mask, and `opaque_true` is a condition that it cannot see to hold.
+        """
+        self._b, self._pointers, self._opaque_true = builder, pointers, opaque_true
 
     def pointer(self, buffer: Buffer, address: Address, shift: int = 0) -> str:
         dtype = arithmetic.memory_type(buffer.dtype)
@@ -48,6 +52,7 @@ class Memory:
     def _store(self, pointer: str, value: Value, mask: Value | None) -> None:
         if mask is None:
             return self._b.store(pointer, value)
+        mask = self._b.binary("and", mask, self._opaque_true)
         name = f"@llvm.masked.store.{mangled(value.dtype, value.lanes)}.p0"
         return self._b.do(f"call void {name}({value}, ptr align {value.dtype.itemsize} {pointer}, {mask})")
 

@@ -8,8 +8,8 @@ from jaxgk.backends.cpu.builder import Builder, Value, constant
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.cpu.memory import Memory
 from jaxgk.backends.cpu.phases import TASK, Launch, Phase
-from jaxgk.backends.cpu.stages import is_local
 from jaxgk.backends.cpu.values import Position, Scope
+from jaxgk.backends.stages import is_local
 from jaxgk.ir import rows
 from jaxgk.ir.expr import BOOL, I64, walk
 from jaxgk.ir.index import Buffer
@@ -26,7 +26,9 @@ class _PhaseWriter:
             self._pointers[buffer.name] = self.b.named(
                 f"load ptr, ptr {self.b.pointer('%buffers', I64, constant(number))}"
             )
-        self.scope = Scope(self.b, Memory(self.b, self._pointer), {TASK: Position(_TASK)})
+        self.scope = Scope(
+            self.b, Memory(self.b, self._pointer, self.b.binary("icmp ne", _TASKS, 0)), {TASK: Position(_TASK)}
+        )
 
     def _pointer(self, buffer: Buffer) -> str:
         if is_local(buffer) and buffer.name not in self._pointers:

@@ -5,13 +5,14 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from jaxgk.backends.cpu import stages
+from jaxgk.backends import stages
 from jaxgk.ir import cost, nest, rows
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definition
 from jaxgk.ir.expr import I64, Expr, convert, identity, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.sweeps import Sweep
+from jaxgk.ir.targets import TARGETS
 
 TASK = ix.axis("task", cost.MAX_TASKS)
 MAX_BLOCK = 1024
@@ -56,7 +57,7 @@ def _block_size(way: rows.Rows) -> int:
         if buffer.size > stride * way.count and buffer.nbytes > cost.CACHE_BYTES:
             block = max(block, 4096 // (stride * buffer.dtype.itemsize))  # pieces long enough to prefetch
     share = max(way.count // partition.tasks, min(cost.LANES, way.count // cost.CORES), 1)
-    block = min(block, share, MAX_BLOCK, 2 * cost.LOCAL_BYTES // max(way.local_bytes, 1))
+    block = min(block, share, MAX_BLOCK, 2 * way.target.local_bytes // max(way.local_bytes, 1))
     return way.count if block == way.count else 1 << int(math.log2(block))
 
 
@@ -71,7 +72,7 @@ def _phase(way: rows.Rows, spans: dict[Definition, rows.Span], outputs: Collecti
 
 
 def _alone(definition: Definition, span: rows.Span) -> Phase:
-    way = rows.cut(definition, span)
+    way = rows.cut(definition, span, TARGETS["cpu"])
     return _phase(way, way.spans, [definition.buffer])
 
 

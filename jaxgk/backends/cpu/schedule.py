@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxgk.backends.cpu.host import Host
-from jaxgk.backends.cpu.stages import Stage
+from jaxgk.backends.stages import Stage
 from jaxgk.ir import cost, nest
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import LONGEST_CHAIN

@@ -104,11 +104,11 @@ def _ordered(statements: list[Statement]) -> list[Stage]:
     return stages
 
 
-def _without_dead_stores(stages: list[Stage]) -> list[Stage]:
-    read: set[Buffer] = set()
+def _without_dead_stores(stages: list[Stage], outputs: Collection[Buffer]) -> list[Stage]:
+    read = set(outputs)
     kept = []
     for stage in reversed(stages):
-        live = [statement for statement in stage if statement.buffer in read or not is_local(statement.buffer)]
+        live = [statement for statement in stage if statement.buffer in read]
         read.update(node.attr for node in _local_loads(live))
         kept.append(live)
     return [stage for stage in reversed(kept) if stage]
@@ -121,7 +121,7 @@ def stages(spans: dict[Definition, rows.Span], outputs: Collection[Buffer], slot
         clearing, computing = _statements(definition, span, local, definition.buffer in outputs)
         clears += [part for statement in clearing for part in nest.over_one_row(statement, span)]
         statements += [part for statement in computing for part in nest.over_one_row(statement, span)]
-    ordered = _without_dead_stores(_ordered(clears) + _ordered(statements))
+    ordered = _without_dead_stores(_ordered(clears) + _ordered(statements), [*outputs, *(d.buffer for d in spans if d.start is not None)])
     count = cost.points(next(iter(spans.values())))
     replacements = {rows.row_axis(count): row} if count > 1 else {}
     loop = (slot,) if slot.axes else ()

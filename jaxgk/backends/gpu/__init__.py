@@ -1,0 +1,1 @@
+"""Sweeps as Pallas Mosaic GPU kernels."""

@@ -1,0 +1,95 @@
+"""Letting terms that go to the same element meet on chip, and then writing them safely."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgk.backends.gpu.lanes import THREAD, THREADS, WARP, Barrier, Load, Operation, Shuffle, Store, register
+from jaxgk.ir.expr import BOOL, I32, TRUE, Expr, bitcast, combine, const, identity, select
+from jaxgk.ir.index import Buffer, Index, as_value
+
+_THREAD = as_value(THREAD, I32)
+_LANE = as_value(THREAD % WARP, I32)
+
+
+class Write(NamedTuple):
+    offset: Index
+    value: Expr
+    mask: Expr
+
+
+def _shuffled(out: list[Operation], value: Expr, lane: Expr) -> Expr:
+    out.append(Shuffle(result := register(value.dtype), value, lane))
+    return result
+
+
+def across_threads(out: list[Operation], value: Expr, how: str, bits: list[int]) -> Expr:
+    """Combines, in a fixed order, the values of the threads whose numbers differ only in `bits`."""
+    for bit in (bit for bit in bits if bit < WARP):
+        value = combine(how, value, _shuffled(out, value, _LANE ^ bit))
+    far = [bit for bit in bits if bit >= WARP]
+    if not far:
+        return value
+    exchange = Buffer(f"local.exchange.{value.dtype}", value.dtype, THREADS)
+    partners = [sum(chosen) for count in range(1, len(far) + 1) for chosen in itertools.combinations(far, count)]
+    loads = [Load((register(value.dtype),), exchange, _THREAD ^ partner) for partner in partners]
+    out += [Barrier(), Store((value,), exchange, _THREAD, TRUE), Barrier(), *loads]
+    return functools.reduce(functools.partial(combine, how), (load.results[0] for load in loads), value)
+
+
+def _key(write: Write) -> Expr:
+    return select(write.mask, as_value(write.offset, I32), -1)
+
+
+def fold_neighbours(writes: list[Write], how: str) -> list[Write]:
+    """One thread's consecutive updates: each passes its value on to the next if that goes to the same element."""
+    writes = list(writes)
+    for number in range(1, len(writes)):
+        before, this = writes[number - 1 : number + 1]
+        is_same = (
+            before.mask
+            & this.mask
+            & as_value(before.offset - before.offset.shift, I32).eq(as_value(this.offset - before.offset.shift, I32))
+        )
+        writes[number - 1] = before._replace(mask=before.mask & ~is_same)
+        writes[number] = this._replace(value=select(is_same, combine(how, before.value, this.value), this.value))
+    return writes
+
+
+def fold_warp(out: list[Operation], write: Write, how: str) -> Write:
+    """The updates that go where the warp's first or last lane's goes become one each.
+
+    That is all of them when indices are sorted into long runs, and most when one element is hot.
+    """
+    for leader in (0, WARP - 1):
+        key = _key(write)
+        follows = write.mask & key.eq(_shuffled(out, key, const(leader, I32)))
+        terms = select(follows, write.value, identity(how, write.value.dtype))
+        total = across_threads(out, terms, how, [1, 2, 4, 8, 16])
+        write = Write(write.offset, select(follows, total, write.value), write.mask & (~follows | _LANE.eq(leader)))
+    return write
+
+
+def has_atomic(how: str | None, dtype: np.dtype) -> bool:
+    return dtype != BOOL and dtype.itemsize >= 4 and how in ("add", "max", "min", "and", "or", "xor")
+
+
+def atomically(store: Store, how: str) -> list[Operation]:
+    """A store as operations that the hardware has: vectors only add float32, and floats have no max or min."""
+    dtype = store.buffer.dtype
+    if len(store.values) > 1 and (how, dtype.name) != ("add", "float32"):
+        singles = (store._replace(values=(value,), offset=store.offset + n) for n, value in enumerate(store.values))
+        return [operation for single in singles for operation in atomically(single, how)]
+    if dtype.kind != "f" or how == "add":
+        return [store._replace(atomic=how)]
+    # Floats order as signed integers when positive, and the other way as unsigned ones when negative.
+    (value,) = store.values
+    signed, unsigned = (np.dtype(f"{kind}{dtype.itemsize}") for kind in "iu")
+    bits = select(value.eq(value), bitcast(value, signed), np.iinfo(signed).max if how == "max" else -1)
+    opposite = "min" if how == "max" else "max"
+    return [
+        store._replace(values=(bits,), mask=store.mask & (bits >= 0), atomic=how),
+        store._replace(values=(bitcast(bits, unsigned),), mask=store.mask & (bits < 0), atomic=opposite),
+    ]

@@ -1,0 +1,1 @@
+"""Sweeps as Pallas TPU kernels that accumulate along a sequential grid axis."""
