@@ -36,10 +36,10 @@ class Value:
 
 
 class Builder:
-    def __init__(self, seed, longest):
+    def __init__(self, seed, longest, dtype):
         self.rng = np.random.default_rng(seed)
         self.extents = [int(n) for n in self.rng.choice([n for n in EXTENTS if n <= longest], 4)]
-        self.dtype = self.pick(DTYPES)
+        self.dtype = dtype or self.pick(DTYPES)
         self.values, self.steps, self.arguments, self.used = [], [], [], set()
 
     def pick(self, choices):
@@ -254,9 +254,9 @@ STEPS = ["elementwise"] * 5 + ["view"] * 4 + ["reduce"] * 4 + ["gather", "scatte
 STEPS += ["elementary", "convert", "outer", "product", "assign", "diamond", "loop"]
 
 
-def build(seed, steps, longest=EXTENTS[-1]):
+def build(seed, steps, longest=EXTENTS[-1], dtype=None):
     """A function, its arguments, and its results in float64."""
-    builder = Builder(seed, longest)
+    builder = Builder(seed, longest, dtype)
     for step in steps:
         for _ in range(4):
             try:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import jaxgk
 from jaxgk.backends.cpu import host
+from jaxgk.backends.gpu import blocks
 from jaxgk.ir import cost
 from tests import helpers, random_programs
 
@@ -40,25 +41,22 @@ MACHINES = st.sampled_from(
 )
 
 
+def examples(count, shard=0):
+    settings = hypothesis.settings(
+        max_examples=count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    return lambda test: hypothesis.seed(SEED * SHARDS + shard)(settings(test))
+
+
+SEEDS, STEPS = st.integers(0, 2**32), st.lists(st.sampled_from(random_programs.STEPS), min_size=3, max_size=10)
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_results_are_exact(shard):
+def test_cpu_results_are_exact(shard):
     kernels = []
 
-    @hypothesis.seed(SEED * SHARDS + shard)
-    @hypothesis.settings(
-        max_examples=EXAMPLES // SHARDS,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(
-        st.integers(0, 2**32),
-        st.lists(st.sampled_from(random_programs.STEPS), min_size=3, max_size=10),
-        OPTIONS,
-        RARE_OPTIONS,
-        MACHINES,
-        st.sampled_from(helpers.runnable_hosts()),
-    )
+    @examples(EXAMPLES // SHARDS, shard)
+    @hypothesis.given(SEEDS, STEPS, OPTIONS, RARE_OPTIONS, MACHINES, st.sampled_from(helpers.runnable_hosts()))
     def check(seed, steps, options, rare_options, machine, processor):
         function, arguments, expected = random_programs.build([seed, shard, len(steps)], steps)
         with jax.enable_x64(True), mock.patch.object(host, "current", lambda: processor):
@@ -70,3 +68,24 @@ def test_results_are_exact(shard):
 
     check()
     assert sum(kernels) > len(kernels) / 2
+
+
+# The TPU interpreter's race check takes time that is quadratic in the rows of a scatter.
+@pytest.mark.parametrize(("target", "longest", "dtype", "share"), [("gpu", 2311, None, 4), ("tpu", 12, "float32", 6)])
+def test_accelerator_results_are_exact(target, longest, dtype, share):
+    kernels = []
+
+    @examples(EXAMPLES // share)
+    @hypothesis.given(SEEDS, STEPS, st.booleans(), st.sampled_from([3, 1056]))
+    def check(seed, steps, deterministic, most_blocks):
+        function, arguments, expected = random_programs.build([seed, len(steps)], steps, longest, dtype)
+        options = {"backend": "kernels", "target": target, "interpret": True, "deterministic": deterministic}
+        options["enable_cluster_ops"] = ["lt", "gt", "select_n", "reduce_max", "reduce_min", "sign", "slice"]
+        with jax.enable_x64(True), mock.patch.object(blocks, "MAX_BLOCKS", most_blocks):
+            lowered = jaxgk.optimize(function, **options).lower(*arguments)
+            got = lowered.compile()(*arguments)
+        chex.assert_trees_all_equal(random_programs.as_float64(got), expected)
+        kernels.append("callback" in lowered.as_text())
+
+    check()
+    assert sum(kernels) > len(kernels) / 10

@@ -121,7 +121,9 @@ def stages(spans: dict[Definition, rows.Span], outputs: Collection[Buffer], slot
         clearing, computing = _statements(definition, span, local, definition.buffer in outputs)
         clears += [part for statement in clearing for part in nest.over_one_row(statement, span)]
         statements += [part for statement in computing for part in nest.over_one_row(statement, span)]
-    ordered = _without_dead_stores(_ordered(clears) + _ordered(statements), [*outputs, *(d.buffer for d in spans if d.start is not None)])
+    ordered = _without_dead_stores(
+        _ordered(clears) + _ordered(statements), [*outputs, *(d.buffer for d in spans if d.start is not None)]
+    )
     count = cost.points(next(iter(spans.values())))
     replacements = {rows.row_axis(count): row} if count > 1 else {}
     loop = (slot,) if slot.axes else ()

@@ -25,8 +25,9 @@ def device_refusal() -> str | None:
 
 
 def refusal(sweep: Sweep, options: Options) -> str | None:
-    if any(node.op == "libm" and node.attr == "nextafter" for d in sweep.definitions for node in d.nodes):
-        return "uses nextafter, which Mosaic GPU lacks"
+    for node in (node for definition in sweep.definitions for node in definition.nodes):
+        if (name := node.attr if node.op == "libm" else node.op) in ("nextafter", "fmod"):
+            return f"uses {name}, which Mosaic GPU lacks"
     return blocks.refusal(sweep, options.deterministic)
 
 
@@ -36,7 +37,8 @@ def run(sweep: Sweep, arrays: dict[Buffer, Any], options: Options) -> list[Any]:
     inputs, initial = [arrays[buffer].ravel() for buffer in program.inputs], {}
     for salt, (buffer, start) in enumerate(starts.items()):
         if isinstance(start, Buffer):
-            initial[buffer] = arrays[start].ravel()
+            operand = arrays[start].ravel()  # if the kernel also reads it, it needs a copy
+            initial[buffer] = tied(operand, [operand], salt) if start in program.inputs else operand
             continue
         cleared = arrays[buffer].ravel() if buffer in arrays else jnp.full(buffer.size, start.constant, buffer.dtype)
         # XLA would fill one buffer for all accumulators that look alike and copy it, and fill large ones too early.

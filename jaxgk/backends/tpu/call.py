@@ -106,7 +106,10 @@ class _Call:
             fill = start if isinstance(start, Expr) else identity(definition.combine, buffer.dtype)
             initial = jnp.full(buffer.size, fill.constant, buffer.dtype)
         if start is None:
-            self.operands[definition] = initial.reshape(self.tiling.shape(axes)), self._block(axes)
+            # The interpreter cannot alias an array that ends in a partial block.
+            shape, block = self.tiling.shape(axes), self.tiling.block_shape(axes)
+            padded = jnp.pad(initial.reshape(shape), [(0, -n % side) for n, side in zip(shape, block, strict=True)])
+            self.operands[definition] = padded, self._block(axes)
         else:
             self.operands[definition] = self._table(initial, statement.offset)
             self._add_indices((definition, "rows"), statement.offset, buffer, statement.guard)
@@ -189,7 +192,9 @@ class _Call:
             interpret=self.tpu.InterpretParams(detect_races=True, num_cores_or_threads=2) if interpret else False,
             name="jaxgk",
         )
-        return call(*(array for array, _ in self.operands.values()))
+        results = zip(self.results, call(*(array for array, _ in self.operands.values())), strict=True)
+        shapes = {d: self.tiling.shape(statement.offset.axes) for d, statement in self.tiling.statements.items()}
+        return [result if d.start is not None else result[: shapes[d][0], : shapes[d][1]] for d, result in results]
 
 
 def run(sweep: Sweep, arrays: dict[Buffer, Any], options: Options) -> list[Any]:

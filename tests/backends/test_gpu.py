@@ -1,0 +1,190 @@
+"""The kernels run through the lane operations' twins, and are compiled for an H100. Nothing here needs a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+import types
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgk
+from benchmarks import reports, workloads
+from jaxgk.backends.gpu import blocks, call, lanes, twin
+from jaxgk.ir.expr import F32, I32, TRUE, const
+from jaxgk.ir.index import ZERO, Buffer, as_value
+from tests import random_programs
+from tests.backends import devices
+from tests.helpers import assert_close, normal, segment_sum, spec, whole, wide
+
+needs_compiler = pytest.mark.skipif(not devices.IS_AVAILABLE, reason="needs jax-cuda13-plugin")
+RNG = np.random.default_rng(0)
+
+
+def softmax(xp, x):
+    e = xp.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def binned(count):
+    return lambda xp, values, ids: segment_sum(xp, values * 2, ids, count)
+
+
+FAMILIES = {
+    "all_row_and_column": (lambda xp, x: ((x * x).sum(), x.sum(0), (x + 1).max(), x * 2), [whole(301, 1030)]),
+    "three_long_rows": (lambda xp, x: (x.sum(1), x.min(1)), [whole(3, 70_001)]),
+    "row_kernel": (softmax, [normal(301, 1001)]),
+    "short_rows": (softmax, [normal(5003, 10)]),
+    "all_pairs": (lambda xp, x: xp.exp(-((x[:, None] - x[None]) ** 2).sum(-1)).sum(1), [normal(601, 3)]),
+    "few_bins": (binned(5), [whole(70_001), RNG.integers(0, 5, 70_001)]),
+    "sorted_ids": (binned(9000), [whole(70_000), np.sort(RNG.integers(0, 9000, 70_000) // 100 * 100)]),
+    "hot_rows": (binned(3000), [whole(9001, 20), RNG.zipf(1.3, 9001) % 3000]),
+    "half_precision": (binned(3), [np.ones((6000, 7), jnp.bfloat16) / 2, np.repeat([0, 2], [4096, 1904])]),
+    "gather_and_scatter": (
+        lambda xp, x, a, b: segment_sum(xp, x[a], b, 700),
+        [whole(700, 64), *RNG.integers(0, 700, (2, 5001))],
+    ),
+}
+
+
+def interpreted(program, args, **options):
+    function = jaxgk.optimize(lambda *a: program(jnp, *a), target="gpu", interpret=True, backend="kernels", **options)
+    with mock.patch.object(twin, "call", wraps=twin.call) as kernels:
+        return function(*args), kernels.call_count
+
+
+@pytest.mark.parametrize("most_blocks", [3, blocks.MAX_BLOCKS])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_agrees_with_float64(family, most_blocks):
+    program, args = FAMILIES[family]
+    with mock.patch.object(blocks, "MAX_BLOCKS", most_blocks):
+        got, kernels = interpreted(program, args)
+    assert kernels
+    assert_close(got, program(np, *wide(args)), 1e-5)
+
+
+def test_atomic_maximum_of_floats_orders_signs_and_keeps_nan():
+    x = normal(3000, 8) - np.float32([0, 9, -9, 0, 0, 0, 0, 0])
+    x[7, 3], x[:, 4], x[5, 5] = np.nan, -np.inf, np.inf
+    got, _ = interpreted(lambda xp, x: (x.max(0), x.min(0)), [x])
+    np.testing.assert_array_equal(got, [x.max(0), x.min(0)])
+
+
+@pytest.mark.parametrize("how", ["option", "flag", "compiler_options"])
+def test_deterministic_sum_has_no_atomic(how, monkeypatch):
+    options = {
+        "option": {"deterministic": True},
+        "compiler_options": {"compiler_options": {"xla_gpu_deterministic_ops": True}},
+    }
+    x = whole(3000, 300)
+    jax.devices()
+    if how == "flag":
+        monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    with mock.patch.object(twin, "call", wraps=twin.call) as kernels:
+        got = jaxgk.optimize(lambda x: (x.sum(0), x.sum()), target="gpu", interpret=True, **options.get(how, {}))(x)
+    assert "atomic='add'" not in repr(kernels.call_args.args[0])
+    assert_close(got, (x.sum(0), x.sum()))
+
+
+def test_deterministic_scatter_is_sorted():
+    def function(base, values, ids):
+        return base.at[ids].add(values, mode="drop")
+
+    base, values, ids = whole(9, 5), whole(400, 5), RNG.integers(0, 11, 400)
+    optimized = jaxgk.optimize(function, target="gpu", interpret=True, deterministic=True)
+    assert "sort" in optimized.lower(base, values, ids).as_text()
+    assert_close(optimized(base, values, ids), base + segment_sum(np, values, ids, 11)[:9])
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "words"),
+    [
+        (lambda x: (x * x).sum(0), [spec(8192, 2048)], "single stream"),
+        (lambda x, i: jax.ops.segment_sum(x, i, 4), [spec(10**6, dtype="int8"), spec(10**6, dtype="int32")], "atomic"),
+        (lambda x: (x.sum(0), x.max(0)), [spec(2**21, 2**10)], "more than"),
+    ],
+)
+def test_what_stays_with_xla_has_its_reason(function, shapes, words):
+    (kernel,) = jaxgk.explain(function, target="gpu")(*shapes).kernels
+    assert kernel.backend == "xla"
+    assert words in kernel.reason
+
+
+@pytest.mark.parametrize("capability", ["8.0", "gfx942"])
+def test_older_card_goes_to_xla(capability):
+    card = types.SimpleNamespace(compute_capability=capability)
+    with mock.patch.object(call.backend, "get_default_device", lambda: card):
+        (kernel,) = jaxgk.explain(jax.nn.softmax, target="gpu")(spec(4096, 4096)).kernels
+    assert (kernel.backend, capability in kernel.reason) == ("xla", True)
+
+
+def test_other_target_needs_interpret():
+    with pytest.raises(ValueError, match="Add interpret=True"):
+        jaxgk.optimize(jnp.sin, target="gpu")(1.0)
+    with pytest.raises(ValueError, match="needs target"):
+        jaxgk.optimize(jnp.sin, interpret=True)
+
+
+@pytest.mark.parametrize("fault", ["outside", "race", "no barrier"])
+def test_twin_catches_faults(fault):
+    out, shared, thread = Buffer("out", F32, 128), Buffer("local.exchange", F32, 128), as_value(lanes.THREAD, I32)
+    one = (const(1, F32),)
+    body = {
+        "outside": [lanes.Store(one, out, thread + 1, TRUE)],
+        "race": [lanes.Store(one, out, thread & 1, TRUE)],
+        "no barrier": [lanes.Store(one, shared, thread, TRUE), lanes.Load((lanes.register(F32),), shared, thread ^ 1)],
+    }[fault]
+    with pytest.raises(Exception, match="outside it|race"):
+        jax.block_until_ready(twin.call(lanes.Program(ZERO, body, [], [out], [shared]), [], {}))
+
+
+@needs_compiler
+class TestH100:
+    @staticmethod
+    def temporaries(compiled):
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    def test_fusion_workloads_have_our_kernels_and_few_temporaries(self):
+        with_kernels = 0
+        for name, build in workloads.FUSION.items():
+            function, args = build()
+            compiled = devices.compile_for_h100(jaxgk.optimize(function), *args)
+            with_kernels += devices.our_kernels(compiled) > 0
+            if name in ("nbody", "rbf_matvec_grad", "sinkhorn", "embedding_bag_grad"):
+                assert (
+                    self.temporaries(compiled)
+                    <= self.temporaries(devices.compile_for_h100(jax.jit(function), *args)) / 10
+                )
+        assert with_kernels >= 9
+
+    @pytest.mark.parametrize("name", [*workloads.MEMORY, *reports.CASES])
+    def test_other_workloads_compile(self, name):
+        function, args = (workloads.CASES | reports.CASES)[name](0.1)
+        compiled = devices.compile_for_h100(jaxgk.optimize(function), *args)
+        assert jax.tree.map(np.shape, compiled.out_info) == jax.tree.map(np.shape, jax.eval_shape(function, *args))
+
+    @pytest.mark.parametrize("seed", range(12))
+    def test_random_program_compiles_with_every_kernel_that_explain_lists(self, seed):
+        function, args, _ = random_programs.build(seed, np.random.default_rng(seed).choice(random_programs.STEPS, 6))
+        with jax.enable_x64(True):
+            report = jaxgk.explain(function, target="gpu", backend="kernels")(*args)
+            compiled = devices.compile_for_h100(jaxgk.optimize(function, backend="kernels"), *args)
+        assert bool(devices.our_kernels(compiled)) == any(kernel.backend == "gpu" for kernel in report.kernels)
+
+    def test_ptx_has_wide_loads_and_native_atomics(self):
+        code = """
+import jax, jaxgk
+from tests.backends import devices
+function = jaxgk.optimize(lambda x, i: jax.ops.segment_sum(x * 2, i, 5000))
+devices.compile_for_h100(function, jax.ShapeDtypeStruct((2**20, 64), "float32"), jax.ShapeDtypeStruct((2**20,), "int32"))
+"""
+        environment = os.environ | {"MOSAIC_GPU_DUMP_PTX": "1", "JAX_PLATFORMS": "cpu"}
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+        ptx = done.stdout + done.stderr
+        assert re.search(r"ld\.global(\.nc)?\.(v4\.[bf]32|v2\.b64)", ptx)
+        assert "red.relaxed.gpu.global.add.v4.f32" in ptx
+        assert "atom.cas" not in ptx
