@@ -4,11 +4,13 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import math
 import operator
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import humanfriendly
 import jax
 from jax.extend import core
 
@@ -19,13 +21,14 @@ BACKENDS = ("auto", "kernels", "xla")
 DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 _JIT_KEYWORDS = tuple(name for name in inspect.signature(jax.jit).parameters if name != "fun")
 _NAME_LISTS = ("enable_cluster_ops", "disable_cluster_ops", "enable_cluster_ops_only")
-_THRESHOLDS = ("recompute_increment_threshold", "recompute_peak_threshold")
+_SIZES = ("memory_limit", "recompute_increment_threshold", "recompute_peak_threshold")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Options:
     """See `docs/api.md`."""
 
+    memory_limit: int | None = None
     backend: str = "auto"
     deterministic: bool = False
     target: str | None = None
@@ -89,6 +92,20 @@ def _count(name: str, value: Any, meaning: str, most: float = float("inf")) -> i
     return operator.index(value)
 
 
+def _size(name: str, value: Any) -> int:
+    meaning = 'a number of bytes, or a size such as "2GiB" or "500 MB"' + (
+        "" if name == "memory_limit" else ", or 0 for off"
+    )
+    if isinstance(value, float) and math.isfinite(value):
+        value = math.floor(value)
+    elif isinstance(value, str):
+        try:
+            value = humanfriendly.parse_size(value)
+        except humanfriendly.InvalidSize:
+            raise ValueError(f"{name} must be {meaning}, not {value!r}.") from None
+    return _count(name, value, meaning)
+
+
 def _checked(name: str, value: Any) -> Any:
     if name == "backend":
         return one_of(name, value, BACKENDS)
@@ -100,8 +117,8 @@ def _checked(name: str, value: Any) -> Any:
         return None
     if name == "target":
         return one_of(name, value, TARGETS)
-    if name in _THRESHOLDS:
-        return _count(name, value, "a whole number of bytes, such as 2**20, or 0 for off")
+    if name in _SIZES:
+        return _size(name, value)
     if name == "dump_dir":
         if not isinstance(value, (str, os.PathLike)):
             raise TypeError(f"dump_dir must be the path of a directory, not {value!r}.")

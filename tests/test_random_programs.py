@@ -14,6 +14,8 @@ import jaxgk
 from jaxgk.backends.cpu import host
 from jaxgk.backends.gpu import blocks
 from jaxgk.ir import cost
+from jaxgk.passes.context import Thrift
+from jaxgk.passes.memory import plan, tile_loops
 from tests import helpers, random_programs
 
 EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "300")), int(os.environ.get("JAXGK_SEED", "0"))
@@ -68,6 +70,28 @@ def test_cpu_results_are_exact(shard):
 
     check()
     assert sum(kernels) > len(kernels) / 2
+
+
+def test_tiled_and_checkpointed_results_are_exact():
+    changed = []
+
+    @examples(EXAMPLES // 3)
+    @hypothesis.given(
+        SEEDS, STEPS, st.builds(Thrift, st.sampled_from([64, 1024]), st.booleans(), st.sampled_from([0, 1]))
+    )
+    def check(seed, steps, thrift):
+        function, arguments, expected = random_programs.build(
+            [seed, len(steps)], [*steps, "product", "diamond", "reduce"]
+        )
+        with jax.enable_x64(True), mock.patch.object(plan, "_thrifts", lambda _: [[thrift]]):
+            with mock.patch.object(tile_loops, "tiled", wraps=tile_loops.tiled) as tiled:
+                lowered = jaxgk.optimize(function, backend="kernels", memory_limit="1TB").lower(*arguments)
+            got = lowered.compile()(*arguments)
+        chex.assert_trees_all_equal(random_programs.as_float64(got), expected)
+        changed.append(tiled.called)
+
+    check()
+    assert sum(changed) > len(changed) / 5
 
 
 # The TPU interpreter's race check takes time that is quadratic in the rows of a scatter.

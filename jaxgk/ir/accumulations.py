@@ -28,6 +28,8 @@ SCATTERS = {
     "scatter": "set",
     "dynamic_update_slice": "set",
 }
+COMBINERS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
+COMBINERS |= {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
 ARG_REDUCTIONS = ("argmax", "argmin")
 THIN = 8  # a matrix product is thin if one of its three sides is no longer than this, and a library cannot reuse much
 
@@ -171,6 +173,8 @@ def _product_refusal(eqn: JaxprEqn) -> str | None:
     if not isinstance(eqn.params["precision"], (tuple, lax.Precision, type(None))):
         return "names an algorithm"
     result = eqn.outvars[0].aval.dtype
+    if result.kind == "b":
+        return "multiplies booleans"
     for dtype in (operand.aval.dtype for operand in eqn.invars):
         if dtype != result and not (result not in HALVES and np.can_cast(held_as(dtype), result)):
             return "has a result of a narrower type than an operand"

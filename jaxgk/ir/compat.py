@@ -16,6 +16,7 @@ from jax.extend import core
 # A jaxpr with the values of its constants. From 0.11 this is `Jaxpr` itself.
 Closed = Any
 INTERPRETER_EFFECTS = frozenset({callback._OrderedIOEffect, callback._IOEffect})  # of Pallas's TPU interpreter
+BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)  # before, XLA on CPU merged equations through them
 CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"})
 
 

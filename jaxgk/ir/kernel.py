@@ -50,6 +50,7 @@ class Kernel:
     reason: str | None = None  # why it is not a generated kernel
     is_declined: bool = False  # whether XLA is to have its equations as they were, with nothing enforced
     colliding: frozenset[Var] = frozenset()  # the results that several tasks write
+    in_place: frozenset[tuple[Var, Var]] = frozenset()  # the operands whose buffers could become which results
     recomputed: frozenset[Var] = frozenset()  # the values that an earlier kernel computes too
     accumulators: tuple[tuple[Var, Var, Any], ...] = ()  # an operand, the result that it becomes, and its fill
 

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxgk.ir import compat
 from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Atom, Program, bodies, nbytes, producers, shape, users, variables
 
 # XLA reads these through their operand instead of storing them.
-_FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota")
+_FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "after")
+_EMPTY = ("empty", "empty2")
 
 
 class Temporary(NamedTuple):
@@ -20,20 +22,40 @@ class Temporary(NamedTuple):
     last: int
 
 
+def _in_place(eqn: JaxprEqn, free: list[tuple[Var, Var]], made: dict[Var, JaxprEqn]) -> dict[Var, Atom]:
+    """The results that are in an operand's buffer."""
+    name = eqn.primitive.name
+    if name in _FREE or name == "dynamic_update_slice":
+        return dict(zip(eqn.outvars, eqn.invars, strict=False))
+    if name == "scan":
+        starts = eqn.invars[compat.scan_counts(eqn)[0] :][: compat.scan_counts(eqn)[1]]
+        pairs = zip(eqn.outvars, starts, strict=False)
+        return {
+            end: start
+            for end, start in pairs
+            if isinstance(start, Var) and start in made and made[start].primitive.name in _EMPTY
+        }
+    if not is_kernel(eqn):
+        return {}
+    found = {result: operand for operand, result, _ in Kernel.of(eqn).accumulators}
+    for operand, result in free:
+        if (operand, result) in Kernel.of(eqn).in_place and operand not in found.values():
+            found.setdefault(result, operand)
+    return found
+
+
 def temporaries(program: Program) -> list[Temporary]:
-    owner: dict[Var, Var] = {}  # whose buffer each variable is in
-    spans: dict[Var, Temporary] = {}
-    for position, eqn in enumerate(program.eqns):
+    owner: dict[Var, Var | None] = {}  # whose buffer each variable is in
+    spans: dict[Var | None, Temporary] = {}
+    made = producers(program.eqns)
+    for position, (eqn, free) in enumerate(zip(program.eqns, reusable(program, {}), strict=True)):
         for var in variables(eqn.invars):
             if (buffer := owner.get(var, var)) in spans:
                 spans[buffer] = spans[buffer]._replace(last=position)
-        if eqn.primitive.name in _FREE:
-            owner.update({eqn.outvars[0]: owner.get(var, var) for var in variables(eqn.invars)})
-            continue
-        for operand, result, _ in Kernel.of(eqn).accumulators if is_kernel(eqn) else ():
-            owner[result] = owner.get(operand, operand)
+        for result, operand in _in_place(eqn, free, made).items():
+            owner[result] = owner.get(operand, operand) if isinstance(operand, Var) else None
         arrays = (var for var in eqn.outvars if var not in owner and isinstance(var.aval, ShapedArray))
-        spans.update({var: Temporary(var, eqn, position, position) for var in arrays})
+        spans.update({var: Temporary(var, eqn, position, position) for var in arrays if eqn.primitive.name != "iota"})
     results = {owner.get(var, var) for var in variables(program.outputs)}
     return [span for var, span in spans.items() if var not in results]
 
@@ -66,15 +88,30 @@ def reusable(program: Program, carried: dict[Var, Atom]) -> list[list[tuple[Var,
     return [pairs(eqn) if is_kernel(eqn) else [] for eqn in program.eqns]
 
 
-def profile(program: Program) -> list[int]:
-    """The bytes held during each equation, with those inside its bodies."""
+def own_profile(program: Program) -> list[int]:
+    """The bytes held during each equation, apart from those inside its bodies."""
     changes = [0] * (len(program.eqns) + 1)
     for var, _, first, last in temporaries(program):
         changes[first] += nbytes(var)
         changes[last + 1] -= nbytes(var)
-    held = itertools.accumulate(changes)
-    return [total + max(map(peak, bodies(eqn)), default=0) for eqn, total in zip(program.eqns, held, strict=False)]
+    return list(itertools.accumulate(changes))[:-1]
+
+
+def profile(program: Program) -> list[int]:
+    held = zip(program.eqns, own_profile(program), strict=True)
+    return [total + max(map(peak, bodies(eqn)), default=0) for eqn, total in held]
 
 
 def peak(program: Program) -> int:
     return max(profile(program), default=0)
+
+
+def at_peak(program: Program) -> list[Temporary]:
+    """The temporaries that make up the peak, in bodies too."""
+    if not program.eqns:
+        return []
+    held = profile(program)
+    position = held.index(max(held))
+    inner = max(bodies(program.eqns[position]), key=peak, default=None)
+    own = [span for span in temporaries(program) if span.first <= position <= span.last]
+    return own + (at_peak(inner) if inner else [])

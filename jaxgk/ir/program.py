@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects
 
 from jaxgk.ir import compat
 
@@ -172,17 +172,21 @@ def trace_cached(function: Callable[..., Any], avals: tuple[Any, ...], *static: 
     return trace(lambda *arrays: function(*arrays, *static), avals)
 
 
-def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], origin: JaxprEqn) -> list[JaxprEqn]:
-    """The equations of `piece`, reading `operands`, writing `results`, and with the source line of `origin`.
-
-    Each output of the piece must be computed by it, and be another variable than its other outputs.
-    """
-    names = dict(zip(piece.inputs, operands, strict=True)) | dict(zip(piece.outputs, results, strict=True))
-    eqns = []
+def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], origin: JaxprEqn | None) -> list[JaxprEqn]:
+    """The equations of `piece`, reading `operands` and writing `results`, with the source line of any `origin`."""
+    assert not piece.constants
+    names, made, eqns = dict(zip(piece.inputs, operands, strict=True)), producers(piece.eqns), []
+    for output, result in zip(piece.outputs, results, strict=True):
+        if not isinstance(output, Literal) and output in made:
+            names.setdefault(output, result)
     for eqn in piece.eqns:
         invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
         outvars = [names.setdefault(var, Var(var.aval)) for var in eqn.outvars]
-        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=origin.source_info))
+        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=(origin or eqn).source_info))
+    for output, result in zip(piece.outputs, results, strict=True):
+        value = output if isinstance(output, Literal) else names[output]
+        if value is not result:  # it passes through, or is another result as well
+            eqns.append(new_jaxpr_eqn([value], [result], jax.lax.copy_p, {}, no_effects))
     return eqns
 
 

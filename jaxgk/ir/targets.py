@@ -40,11 +40,12 @@ class Target(NamedTuple):
     splits: Callable[[Domain, np.dtype], bool] | None  # None leaves it to the way that rows are cut
     cores: int  # how many rows it takes to keep the device busy
     local_bytes: int  # what the values of one row may take
+    tile_bytes: int  # the least that the temporaries of one tile take, and still keep the device busy
 
 
 TARGETS = {
-    "cpu": Target("cpu", _LEVELS, False, None, cost.CORES, 128 * 1024),
-    "gpu": Target("gpu", _LEVELS, False, _splits_on_gpu, 256, 20 * 1024),
+    "cpu": Target("cpu", _LEVELS, False, None, cost.CORES, 128 * 1024, 4 * 2**20),
+    "gpu": Target("gpu", _LEVELS, False, _splits_on_gpu, 256, 20 * 1024, 256 * 2**20),
     "tpu": Target(
         "tpu",
         {name: n for name, n in _LEVELS.items() if name not in _NOT_ON_TPU},
@@ -52,5 +53,6 @@ TARGETS = {
         _splits_on_ascend,
         8,
         128 * 1024,
+        256 * 2**20,
     ),
 }

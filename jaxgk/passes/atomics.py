@@ -5,22 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations, storage
 from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
-from jaxgk.ir.expr import BOOL, HALVES, identity
+from jaxgk.ir.expr import HALVES, identity
 from jaxgk.ir.kernel import Kernel, clear, is_kernel
 from jaxgk.ir.program import Program, needed_for, producers, splice_call, users, variables
 from jaxgk.passes.context import Context
 
-_COMBINERS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
-_COMBINERS |= {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
-
 
 def _combined(accumulator: jax.Array, total: jax.Array, how: str) -> jax.Array:
-    return _COMBINERS["or" if how == "add" and total.dtype == BOOL else how](accumulator, total)
+    return accumulations.COMBINERS[how](accumulator, total)
 
 
 def _is_split(kernel: Kernel, eqn: JaxprEqn, context: Context) -> bool:

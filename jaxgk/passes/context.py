@@ -13,6 +13,15 @@ from jaxgk.options import Options
 
 
 @dataclasses.dataclass(frozen=True)
+class Thrift:
+    """How far to go for memory. The default is as far as costs no time."""
+
+    tile_bytes: int | None = None  # what one tile's temporaries may take
+    recomputes: bool = False  # whether tile loops and scans compute values again whatever that costs
+    segments: float = 0  # if not 0, checkpoints are placed, at this many times the usual density
+
+
+@dataclasses.dataclass(frozen=True)
 class Context:
     options: Options
     target: Target
@@ -22,6 +31,7 @@ class Context:
     holder: JaxprEqn | None = None  # the equation whose body the program is
     carries: dict[Var, Atom] = dataclasses.field(default_factory=dict)
     in_loop: bool = False
+    thrift: Thrift = Thrift()  # noqa: RUF009 (it is immutable)
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:
         """Why the operation table, as the options leave it, lacks a primitive. `entry` is its row in the table."""
@@ -44,6 +54,8 @@ class Context:
         name = eqn.primitive.name
         if name == "keep":
             return "is marked with jaxgk.keep"
+        if name == "after":
+            return "holds a recomputation back until it is needed"
         if reason := accumulations.refusal(eqn) or self.table_refusal(name):
             return reason
         is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only

@@ -9,7 +9,7 @@ from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Program, nested
 
 
-def new_folder(root: str, name: str) -> pathlib.Path:
+def _new_folder(root: str, name: str) -> pathlib.Path:
     """A folder for one compilation. Earlier dumps are never overwritten."""
     stem = re.sub(r"\W+", "_", name).strip("_")[:64] or "program"
     pathlib.Path(root).mkdir(parents=True, exist_ok=True)
@@ -23,13 +23,13 @@ def new_folder(root: str, name: str) -> pathlib.Path:
     raise AssertionError
 
 
-def write(folder: pathlib.Path, number: int, step: str, program: Program) -> None:
-    (folder / f"{number}_{step}.txt").write_text(f"{program.to_jaxpr()}\n", "utf-8")
-    if step == "cluster":
-        lines = []
-        for cluster in (eqn for body in nested(program) for eqn in body.eqns if is_kernel(eqn)):
-            lines.append(cluster.params["name"])
-            for eqn in Kernel.of(cluster).eqns:
-                types = ", ".join(var.aval.str_short() for var in eqn.outvars)
-                lines.append(f"  {eqn.primitive.name} -> {types}  {compat.source_line(eqn) or ''}".rstrip())
-        (folder / "clusters.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")
+def write(root: str, name: str, programs: dict[str, Program]) -> None:
+    folder, lines = _new_folder(root, name), []
+    for number, (step, program) in enumerate(programs.items()):
+        (folder / f"{number}_{step}.txt").write_text(f"{program.to_jaxpr()}\n", "utf-8")
+    for cluster in (eqn for body in nested(programs["cluster"]) for eqn in body.eqns if is_kernel(eqn)):
+        lines.append(cluster.params["name"])
+        for eqn in Kernel.of(cluster).eqns:
+            types = ", ".join(var.aval.str_short() for var in eqn.outvars)
+            lines.append(f"  {eqn.primitive.name} -> {types}  {compat.source_line(eqn) or ''}".rstrip())
+    (folder / "clusters.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")

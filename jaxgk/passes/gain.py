@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations, compat, cost
+from jaxgk.ir.elementwise import WITHOUT_EXPRESSION
 from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Program, free_variables, nbytes, producers, size, users, variables
 from jaxgk.ir.rules import RULES, VIEWS
@@ -16,7 +17,7 @@ SMALLEST = 4096  # elements
 CONTENDED = 32  # updates for each element of a scatter
 FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
 # XLA puts these in one loop with the elementwise work around them.
-_FUSED_BY_XLA = {*RULES, "complex", "real", "imag", "conj", "reduce_precision", "erf_inv", "lgamma", "digamma"}
+_FUSED_BY_XLA = {*RULES, *WITHOUT_EXPRESSION}
 _FUSED_BY_XLA |= {"random_bits", "cumsum", "cumprod", "cummax", "cummin", "dynamic_update_slice", "reduce_window_sum"}
 
 

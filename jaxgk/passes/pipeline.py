@@ -1,6 +1,7 @@
 """The passes, in order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,14 @@ from jaxgk.passes.atomics import atomics
 from jaxgk.passes.clears import clears
 from jaxgk.passes.cluster import cluster
 from jaxgk.passes.context import Context
+from jaxgk.passes.memory.plan import save_memory, within_limit
 from jaxgk.passes.recompute import recompute
 from jaxgk.passes.simplify import simplify
 from jaxgk.passes.sink import sink
 from jaxgk.passes.split import split
 
 Pass = Callable[[Program, Context], Program]
-PASSES: tuple[Pass, ...] = (simplify, sink, cluster, split, recompute, atomics, clears)
+FUSING: tuple[Pass, ...] = (simplify, sink, cluster, split, recompute)
 MAX_EQUATIONS = 250_000
 
 
@@ -47,6 +49,19 @@ def _everywhere(step: Pass, program: Program, context: Context) -> Program:
     return map_bodies(step(program, context), on_body)
 
 
+def _in_turn(steps: tuple[Pass, ...], program: Program, context: Context) -> list[Program]:
+    return [program := _everywhere(step, program, context) for step in steps]
+
+
+def tile(program: Program, context: Context) -> Program:
+    """Only what is still large after fusion is tiled, and the new loops' bodies are fused in their turn."""
+    return save_memory(lambda changed: _in_turn(FUSING, changed, context)[-1], program, context)
+
+
+FINISHING: tuple[Pass, ...] = (tile, atomics, clears)
+PASSES = FUSING + FINISHING
+
+
 def run(program: Program, context: Context, name: str) -> list[Program]:
     """The program after each pass."""
     count = _count(program, {})
@@ -55,12 +70,9 @@ def run(program: Program, context: Context, name: str) -> list[Program]:
             f"The program has {count:,} equations with its calls inlined, and jaxgk accepts {MAX_EQUATIONS:,}. "
             "Roll repeated steps into jax.lax.scan, or optimize parts of it separately."
         )
-    folder = dump.new_folder(context.options.dump_dir, name) if context.options.dump_dir else None
-    if folder:
-        dump.write(folder, 0, "input", program)
-    programs = []
-    for number, step in enumerate(PASSES, 1):
-        programs.append(program := _everywhere(step, program, context))
-        if folder:
-            dump.write(folder, number, step.__name__, program)
+    fused = _in_turn(FUSING, program, context)
+    programs = fused + within_limit(functools.partial(_in_turn, FINISHING, fused[-1]), context)
+    if context.options.dump_dir:
+        steps = ["input", *(step.__name__ for step in PASSES)]
+        dump.write(context.options.dump_dir, name, dict(zip(steps, [program, *programs], strict=True)))
     return programs

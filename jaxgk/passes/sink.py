@@ -66,13 +66,7 @@ def _rebuilt(loop: JaxprEqn, producer: list[JaxprEqn], sunk: Sequence[Var]) -> l
         final, stacked = lax.scan(scanned, state[:carries], state[carries:], **settings)
         return [*final, *stacked]
 
-    piece = trace(run, (var.aval for var in operands))
-    # JAX forwards results that a loop does not change, and then there is no equation to take this one's place.
-    is_whole = (
-        not piece.constants and set(variables(piece.outputs)) == {*piece.eqns[-1].outvars} if piece.eqns else False
-    )
-    is_whole = is_whole and len(piece.eqns[-1].outvars) == len(loop.outvars)
-    return splice(piece, operands, loop.outvars, loop) if is_whole else [loop]
+    return splice(trace(run, (var.aval for var in operands)), operands, loop.outvars, loop)
 
 
 def _is_fused_throughout(loop: JaxprEqn, var: Var, context: Context) -> bool:

@@ -52,7 +52,14 @@ def _pieces(cluster: Kernel, context: Context, recompute: storage.Recompute) -> 
         outputs = [definer.variables[buffer] for buffer in sweep.outputs]
         eqns = needed_for(outputs, definer.made, lambda var: definer.is_loaded(var) and var not in own)
         colliding = frozenset(definer.variables[d.buffer] for d in sweep.definitions if sweep.collides(d))
-        kernel = Kernel(sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), outputs, colliding=colliding)
+        in_place = frozenset(
+            (definer.variables[a], definer.variables[b])
+            for a, b in sweep.overwritable()
+            if context.target.name == "cpu"
+        )
+        kernel = Kernel(
+            sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), outputs, colliding=colliding, in_place=in_place
+        )
         computed = [eqn.outvars[0] for eqn in eqns if eqn.primitive.name not in VIEWS]
         return _Piece(sweep, kernel, computed, context.no_kernels or context.sweep_refusal(sweep))
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import humanize
+import humanfriendly
 import jax
 import numpy as np
 from tabulate import tabulate
@@ -49,7 +49,7 @@ class Comparison:
             (
                 name,
                 f"{m.seconds * 1e3:.3g} ms",
-                humanize.naturalsize(m.peak_bytes, True),
+                humanfriendly.format_size(m.peak_bytes, binary=True),
                 f"{m.first_call_seconds:.2f} s",
             )
             for name, m in (("jax.jit", self.jit), ("jaxgk", self.jaxgk))

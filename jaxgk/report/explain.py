@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import humanize
+import humanfriendly
 import jax
 from jax.extend.core import JaxprEqn
 from tabulate import tabulate
@@ -70,7 +70,7 @@ class Explanation:
         return dataclasses.asdict(dataclasses.replace(self, jaxpr=str(self.jaxpr)))
 
     def __repr__(self) -> str:
-        size = functools.partial(humanize.naturalsize, binary=True)
+        size = functools.partial(humanfriendly.format_size, binary=True)
         kernels = [
             (k.name, k.backend, len(k.primitives), "yes" * k.atomic, _brief(k.source_lines)) for k in self.kernels
         ]

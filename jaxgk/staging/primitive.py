@@ -24,13 +24,16 @@ def _types(*_: Any, jaxpr: Any, options: Options, **__: Any) -> tuple[list[Any],
     return jaxpr.out_avals, jaxpr.effects | compat.INTERPRETER_EFFECTS if is_interpreted else jaxpr.effects
 
 
-def staged(thunk: Callable[[], Any], options: Options, name: str) -> Any:
-    """Calls a function of no arguments as one `optimized` equation. What it closes over becomes the operands."""
-    jaxpr, structure = jax.make_jaxpr(thunk, return_shape=True)()
+def bind_traced(jaxpr: compat.Closed, options: Options, name: str) -> list[Any]:
+    """Calls a jaxpr of no arguments as one `optimized` equation. Its constants become the operands."""
     program = Program.of(jaxpr)
-    if compat.has_only_arrays(list(program.constants), program.eqns):
-        hoisted = Program(list(program.constants), program.eqns, program.outputs).to_jaxpr()
-        results = optimized_p.bind(*program.constants.values(), jaxpr=hoisted, options=options, name=name)
-    else:
-        results = evaluate(jaxpr)
-    return jax.tree.unflatten(jax.tree.structure(structure), results)
+    if not compat.has_only_arrays(list(program.constants), program.eqns):
+        return evaluate(jaxpr)
+    hoisted = Program(list(program.constants), program.eqns, program.outputs).to_jaxpr()
+    return optimized_p.bind(*program.constants.values(), jaxpr=hoisted, options=options, name=name)
+
+
+def staged(thunk: Callable[[], Any], options: Options, name: str) -> Any:
+    """Calls a function of no arguments as one `optimized` equation."""
+    jaxpr, structure = jax.make_jaxpr(thunk, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(structure), bind_traced(jaxpr, options, name))

@@ -9,9 +9,10 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from jaxgk.ir import compat
-from jaxgk.ir.program import Program, evaluate
-from jaxgk.staging.primitive import optimized_p, staged
+from jaxgk.ir import compat, cost, work
+from jaxgk.ir.program import Program, evaluate, nbytes
+from jaxgk.options import Options
+from jaxgk.staging.primitive import bind_traced, optimized_p, staged
 
 
 def _merged(is_chosen: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -20,33 +21,56 @@ def _merged(is_chosen: Sequence[bool], chosen: Sequence[Any], others: Sequence[A
     return [next(remaining) if flag else other for flag, other in zip(is_chosen, others, strict=True)]
 
 
+def _noting_moves(results: list[Any], is_moved: list[bool]) -> list[Any]:
+    """The identity, which records whose tangents are not symbolic zeros.
+
+    Those must stay symbolic: times an infinite derivative further on, a real zero would be NaN.
+    """
+
+    def rule(values: tuple, moves: tuple) -> tuple:
+        is_moved[:] = [not isinstance(move, jax.custom_derivatives.SymbolicZero) for move in moves]
+        return values, moves
+
+    identity = jax.custom_jvp(lambda *values: values)
+    identity.defjvp(rule, symbolic_zeros=True)
+    return list(identity(*results))
+
+
+def _is_better_recomputed(jaxpr: Any, residuals: list[Any], options: Options) -> bool:
+    """Whether the linear part should start again from the arguments, so that it can fuse and tile with the rest."""
+    if jaxpr.effects or not all(isinstance(n, int) for x in residuals for n in x.shape):
+        return False
+    program, total = Program.of(jaxpr), sum(x.size * x.dtype.itemsize for x in residuals)
+    extra = total - sum(map(nbytes, program.inputs))
+    if options.memory_limit is not None:
+        return extra > options.memory_limit / 2
+    is_on_cpu = (options.target or jax.default_backend()) == "cpu"
+    return is_on_cpu and extra > max(total / 2, 8 * cost.CACHE_BYTES) and work.of_jaxpr(jaxpr) < cost.keeping(extra)
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[list, list]:
     """Two equations, one for the values and one linear in the tangents, which reverse mode can take apart."""
     is_active = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     is_moved: list[bool] = []
 
-    def function(*active: Any) -> list[Any]:
-        return list(_watch(evaluate(jaxpr, *_merged(is_active, active, primals))))
+    def linearized() -> Any:
+        def function(*active: Any) -> list[Any]:
+            return _noting_moves(evaluate(jaxpr, *_merged(is_active, active, primals)), is_moved)
 
-    def _watch(results: list[Any]) -> list[Any]:
-        # A zero tangent must stay symbolic: multiplied by an infinite derivative further on, it would be NaN.
-        @jax.custom_jvp
-        def identity(*values: Any) -> tuple:
-            return values
+        return jax.linearize(function, *itertools.compress(primals, is_active))
 
-        def note(values: tuple, moves: tuple) -> tuple:
-            is_moved[:] = [not isinstance(move, jax.custom_derivatives.SymbolicZero) for move in moves]
-            return values, moves
+    def moves(linear: Any) -> list[Any]:
+        return list(itertools.compress(linear(*itertools.compress(tangents, is_active)), is_moved))
 
-        identity.defjvp(note, symbolic_zeros=True)
-        return identity(*results)
-
-    results, linear = staged(lambda: jax.linearize(function, *itertools.compress(primals, is_active)), **params)
-    moves = staged(
-        lambda: list(itertools.compress(linear(*itertools.compress(tangents, is_active)), is_moved)), **params
-    )
+    traced, structure = jax.make_jaxpr(linearized, return_shape=True)()
+    if _is_better_recomputed(jaxpr, jax.tree.leaves(structure[1]), params["options"]):
+        results = optimized_p.bind(*primals, jaxpr=jaxpr, **params)
+        moved = staged(lambda: moves(linearized()[1]), **params)
+    else:
+        results, linear = jax.tree.unflatten(jax.tree.structure(structure), bind_traced(traced, **params))
+        moved = staged(lambda: moves(linear), **params)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    return results, _merged(is_moved, moves, zeros) if is_moved else zeros
+    return results, _merged(is_moved, moved, zeros) if is_moved else zeros
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **params: Any) -> list[Any]:

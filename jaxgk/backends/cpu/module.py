@@ -26,9 +26,8 @@ class _PhaseWriter:
             self._pointers[buffer.name] = self.b.named(
                 f"load ptr, ptr {self.b.pointer('%buffers', I64, constant(number))}"
             )
-        self.scope = Scope(
-            self.b, Memory(self.b, self._pointer, self.b.binary("icmp ne", _TASKS, 0)), {TASK: Position(_TASK)}
-        )
+        opaque_true = self.b.binary("icmp ne", Value(self.b.named("load volatile i64, ptr %buffers"), I64), 0)
+        self.scope = Scope(self.b, Memory(self.b, self._pointer, opaque_true), {TASK: Position(_TASK)})
 
     def _pointer(self, buffer: Buffer) -> str:
         if is_local(buffer) and buffer.name not in self._pointers:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.extend import backend
 
 from jaxgk.backends.gpu import blocks, twin
-from jaxgk.backends.tie import tied
 from jaxgk.ir import cost
 from jaxgk.ir.index import Buffer
 from jaxgk.ir.sweeps import Sweep
+from jaxgk.ir.tie import tied
 from jaxgk.options import Options
 
 LEAST_CAPABILITY = 9.0

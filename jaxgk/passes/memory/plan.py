@@ -1,0 +1,106 @@
+"""Applies the ways of saving memory to a fused program, and finds the fastest that fit a limit."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import humanfriendly
+from jax.extend.core import Var
+
+from jaxgk.ir import compat, liveness, work
+from jaxgk.ir.kernel import Kernel, is_kernel
+from jaxgk.ir.program import Program, nbytes, producers
+from jaxgk.passes.context import Context, Thrift
+from jaxgk.passes.memory.checkpoint import checkpoint
+from jaxgk.passes.memory.segments import segments
+from jaxgk.passes.memory.tile import tile
+
+
+SMALLEST_TILE = 16 * 1024
+
+
+class MemoryLimitError(ValueError):
+    """No plan fits `memory_limit`. `least_bytes` is the smallest limit that one does."""
+
+    def __init__(self, message: str, least_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
+def _opened(program: Program) -> Program:
+    """The program without its kernels, and with each value computed once."""
+    eqns, seen = [], set[Var]()
+    for eqn in (inner for outer in program.eqns for inner in (Kernel.of(outer).eqns if is_kernel(outer) else [outer])):
+        if not eqn.outvars or not seen.issuperset(eqn.outvars):
+            eqns.append(
+                eqn
+                if seen.isdisjoint(eqn.outvars)
+                else eqn.replace(outvars=[Var(v.aval) if v in seen else v for v in eqn.outvars])
+            )
+            seen.update(eqn.outvars)
+    return program.with_eqns(eqns)
+
+
+def save_memory(fuse: Callable[[Program], Program], program: Program, context: Context) -> Program:
+    """One level of a fused program. Whatever changes is fused again."""
+    wanted = context.thrift.tile_bytes or context.target.tile_bytes
+    steps: list[Callable[[Program, Program], Program]] = [
+        lambda flat, fused: segments(flat, context),
+        lambda flat, fused: tile(flat, {span.var: span for span in liveness.temporaries(fused)}, context),
+        lambda flat, fused: checkpoint(flat, producers(fused.eqns), context),
+    ]
+    for step in steps:
+        if max(liveness.own_profile(program), default=0) <= (1 if context.thrift.tile_bytes else 2) * wanted:
+            break
+        flat = _opened(program)
+        if (changed := step(flat, program)) is not flat:
+            program = fuse(changed)
+    return program
+
+
+def _thrifts(limit: int) -> Iterator[list[Thrift]]:
+    """Families of plans. Within each, later ones are slower and smaller, and the last is the same for any limit."""
+    yield [Thrift()]
+    for recomputes, density in ((False, 0.0), (True, 0.0), (False, 0.5), (False, 1.0), (True, 2.0)):
+        sizes = [limit // share for share in ((4,) if density else (2, 4, 16)) if limit // share > SMALLEST_TILE]
+        yield [Thrift(size, recomputes, density) for size in (*sizes, SMALLEST_TILE)]
+
+
+def _size(count: int) -> str:
+    return humanfriendly.format_size(count, binary=True)
+
+
+def _in_the_way(program: Program) -> str:
+    def source(span: liveness.Temporary) -> str | None:
+        return compat.source_line(producers(Kernel.of(span.eqn).eqns)[span.var] if is_kernel(span.eqn) else span.eqn)
+
+    largest = sorted(liveness.at_peak(program), key=lambda span: -nbytes(span.var))[:5]
+    return "".join(
+        f"\n  {span.var.aval.str_short()}, {_size(nbytes(span.var))}, from {source(span)}" for span in largest
+    )
+
+
+def within_limit(finish: Callable[[Context], list[Program]], context: Context) -> list[Program]:
+    """`finish` runs the passes from `save_memory` on. Returns what it gives for the fastest plan that fits."""
+    limit = context.options.memory_limit
+    if limit is None:
+        return finish(context)
+    fitting, refused = [], []
+    for family in _thrifts(limit):
+        for thrift in family:
+            programs = finish(dataclasses.replace(context, thrift=thrift))
+            if liveness.peak(programs[-1]) <= limit:
+                fitting.append(programs)
+                break
+        else:
+            refused.append(programs[-1])
+        if fitting and thrift == Thrift():  # the default already does all that costs no time
+            break
+    if fitting:
+        return min(fitting, key=lambda programs: work.of_program(programs[-1]))
+    smallest = min(refused, key=liveness.peak)
+    least = liveness.peak(smallest)
+    raise MemoryLimitError(
+        f"No plan fits memory_limit={_size(limit)}. The least that jaxgk can reach is {_size(least)} ({least} bytes). "
+        f"The largest buffers at that peak are:{_in_the_way(smallest)}",
+        least,
+    )

@@ -1,0 +1,100 @@
+"""Runs the regions around the largest temporaries a tile at a time: which axis, and how long a tile."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax.extend.core import Var
+
+from jaxgk.ir import cost
+from jaxgk.ir.liveness import Temporary
+from jaxgk.ir.program import Program, nbytes, shape
+from jaxgk.ir.rules import VIEWS
+from jaxgk.passes.context import Context
+from jaxgk.passes.memory import region as regions
+from jaxgk.passes.memory import tile_loops
+from jaxgk.passes.memory.region import Graph, Region
+
+STEP_OVERHEAD = 0.12  # the share of a loop's work that may go to what each step repeats
+SEARCH = 40  # times the program's equations that may be looked at, which keeps planning linear
+
+
+class _Tiling(NamedTuple):
+    gain: float
+    region: Region
+    length: int
+
+
+def _most_live(values: list[Var], stored: dict[Var, Temporary]) -> int:
+    changes = sorted(
+        change for v in values for change in ((stored[v].first, 1, nbytes(v)), (stored[v].last, 2, -nbytes(v)))
+    )
+    return max(itertools.accumulate(change for _, _, change in changes), default=0)
+
+
+def _length(count: int, steps: int) -> int:
+    """A tile length for about that many steps, by preference with no remainder and in whole vectors."""
+    longest = -(-count // steps)
+    near = range(longest, max(longest * 2 // 3, 1) - 1, -1)
+    even = [length for length in near if count % length == 0]
+    return next((length for length in even if length % cost.LANES == 0), even[0] if even else count // steps)
+
+
+def _weighed(region: Region, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
+    graph, thrift, target = region.graph, context.thrift, context.target
+    spared = [regions.spared(graph, loop, region.loops, stored) for loop in region.loops]
+    all_spared = list(dict.fromkeys(itertools.chain(*spared)))
+    live, wanted = (
+        max((_most_live(values, stored) for values in spared), default=0),
+        thrift.tile_bytes or target.tile_bytes,
+    )
+    total = sum(graph.work(number) for loop in region.loops for number in loop.members)
+    each_step = once = held = 0.0
+    for loop in region.loops:
+        each_step += cost.LAUNCH * sum(graph.eqns[n].primitive.name not in VIEWS for n in loop.members)
+        for var, dimension in tile_loops.operands(region, loop):
+            each_step += cost.traffic(nbytes(var)) * (dimension is None)
+            once += nbytes(var) * (dimension is not None)
+        for var in loop.outputs:
+            is_sum = region.axes[graph.home[var]].combine not in (None, "scatter")
+            each_step += 3 * cost.traffic(nbytes(var)) * is_sum
+            is_new = var not in stored and var not in graph.results
+            once += cost.keeping(nbytes(var)) * is_new + nbytes(var)
+            held += nbytes(var) * (is_new + is_sum)
+    steps = min(region.count, -(-live // wanted))
+    if thrift.tile_bytes is None:
+        steps = min(steps, int(STEP_OVERHEAD * total / max(each_step, 1)))
+    if steps < 2 or live / steps + held > 0.75 * _most_live(all_spared, stored):
+        return None
+    again = total - sum(map(graph.work, {number for loop in region.loops for number in loop.members}))
+    saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
+    gain = saved - again - once - steps * each_step
+    return _Tiling(gain, region, _length(region.count, steps)) if gain > 0 or thrift.tile_bytes else None
+
+
+def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Program:
+    """`program` is flat, and `stored` has the temporaries that it would still have once fused."""
+    wanted = context.thrift.tile_bytes or context.target.tile_bytes
+    graph, budget, tried = Graph(program), SEARCH * len(program.eqns) + 10_000, set()
+
+    def tilings(seed: Var, dimension: int) -> Iterator[_Tiling | None]:
+        nonlocal budget
+        count, large = shape(seed)[dimension], max(min(cost.CACHE_BYTES, wanted // 4), nbytes(seed) // 64)
+        while count > 1:
+            chosen, coarser = regions.follow(graph, seed, dimension, count)
+            budget -= len(graph.eqns)
+            region = regions.around(graph, chosen, count, stored, large, math.inf if context.thrift.recomputes else 1)
+            tried.update((var, region.dimension(var)) for number in region.axes for var in graph.eqns[number].outvars)
+            yield _weighed(region, stored, context)
+            count = coarser
+
+    for seed in sorted((var for var in stored if 4 * nbytes(var) > wanted), key=lambda var: -nbytes(var)):
+        if seed not in graph.home or budget < 0:
+            continue
+        dimensions = [dimension for dimension in range(len(shape(seed))) if (seed, dimension) not in tried]
+        found = [tiling for dimension in dimensions for tiling in tilings(seed, dimension) if tiling]
+        if found:
+            best = max(found, key=lambda tiling: tiling.gain)
+            graph = Graph(tile_loops.tiled(best.region, best.length))
+    return graph.program
