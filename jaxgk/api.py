@@ -1,10 +1,12 @@
 """What users call."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jaxgk import options
@@ -14,6 +16,8 @@ from jaxgk.staging import lowering, primitive, transformations  # noqa: F401 (th
 
 Tree = TypeVar("Tree")
 _NOT_GIVEN: Any = object()
+# JAX is to give equations the lines of the user's code, and never ours.
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 
 def check_function(caller: str, function: Any) -> None:

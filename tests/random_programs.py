@@ -79,7 +79,7 @@ class Builder:
         result = np.asarray(reference(*arrays) if reference else function(np, *arrays), np.float64)
         largest = max(np.abs(result).max(initial=0), 0 if bound is None else np.max(bound, initial=0))
         require(result.size <= MAX_SIZE and largest <= EXACT_UP_TO.get(dtype, 2**23))
-        require(result.min(initial=0) >= 0 or dtype[0] not in "u" and dtype != "bool")
+        require(result.min(initial=0) >= 0 or (dtype[0] not in "u" and dtype != "bool"))
         numbers = [operand.number for operand in operands]
         self.used.update(numbers)
         return self._add(result, dtype, lambda _, values: function(jnp, *(values[n] for n in numbers)).astype(dtype))

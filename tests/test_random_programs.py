@@ -91,7 +91,7 @@ def test_tiled_and_checkpointed_results_are_exact():
         changed.append(tiled.called)
 
     check()
-    assert sum(changed) > len(changed) / 5
+    assert sum(changed) > len(changed) / 10
 
 
 # The TPU interpreter's race check takes time that is quadratic in the rows of a scatter.

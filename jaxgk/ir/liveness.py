@@ -12,6 +12,7 @@ from jaxgk.ir.program import Atom, Program, bodies, nbytes, producers, shape, us
 
 # XLA reads these through their operand instead of storing them.
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "after")
+MAX_WORKSPACE = 16 * 2**20
 _EMPTY = ("empty", "empty2")
 
 
@@ -97,9 +98,20 @@ def own_profile(program: Program) -> list[int]:
     return list(itertools.accumulate(changes))[:-1]
 
 
+def _workspace(eqn: JaxprEqn) -> int:
+    """XLA's libraries repack the operands of a product or convolution."""
+    if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return 0
+    is_transposed = (
+        eqn.primitive.name == "dot_general"
+        and len(shape(eqn.invars[0])) - 1 not in eqn.params["dimension_numbers"][0][0]
+    )
+    return min(nbytes(eqn.invars[1]) + nbytes(eqn.invars[0]) * is_transposed, MAX_WORKSPACE)
+
+
 def profile(program: Program) -> list[int]:
     held = zip(program.eqns, own_profile(program), strict=True)
-    return [total + max(map(peak, bodies(eqn)), default=0) for eqn, total in held]
+    return [total + max(map(peak, bodies(eqn)), default=_workspace(eqn)) for eqn, total in held]
 
 
 def peak(program: Program) -> int:

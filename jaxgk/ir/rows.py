@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from jaxgk.ir import cost
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definition
-from jaxgk.ir.expr import substitute
+from jaxgk.ir.expr import substitute, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.targets import Target
 
@@ -110,6 +110,11 @@ class Rows:
     def total_work(self) -> float:
         return self.work + sum(self.reads.values())
 
+    def _can_be_owned(self) -> bool:
+        """Whether one index tells where all of a row's colliding writes go, and is known before the row runs."""
+        owner, *others = self.owners
+        return bool(owner and not others and not any(n.op == "load" and n.attr in self.writes for n in walk([owner])))
+
     @functools.cached_property
     def partition(self) -> Partition:
         work = self.total_work
@@ -130,7 +135,7 @@ class Rows:
         copies = cost.tasks_for(work, most)
         extra = 0 if math.isinf(merging) else merging * copies
         best = Partition(launch + cost.elapsed(work + extra, cost.tasks_for(math.inf, most)), copies, "private")
-        if len(self.owners) == 1 and None not in self.owners and tasks > 1:
+        if tasks > 1 and self._can_be_owned():
             # Each owner scans all the indices, and then picks its rows out of every array.
             scan = 1.5 * cost.RANDOM_ACCESS * self.count
             time = launch + 2 * scan + cost.elapsed(work + scan * len(self.reads), self.count)

@@ -50,7 +50,7 @@ def _broadcast(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
 
 
 def _unpermute(at: Sequence[Index], permutation: Sequence[int]) -> list[Index]:
-    return [at[position] for position in np.argsort(permutation)]
+    return [at[position] for position in np.argsort(permutation).tolist()]
 
 
 def _reshape(eqn: JaxprEqn, at: Indices, _: int) -> Sequence[Index]:

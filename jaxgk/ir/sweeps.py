@@ -126,8 +126,8 @@ def plan(
     for reader, read in enumerate(sources):
         leaving.update(definitions[source].buffer for source in read if graph.find(source) != graph.find(reader))
     sweeps = []
-    for group in graph.groups():
-        members = [definitions[number] for number in group]
+    for numbered in graph.groups():
+        members = [definitions[number] for number in numbered]
         results = [member.buffer for member in members if member.buffer in leaving]
-        sweeps.append(Sweep(members, ways[graph.find(group[0])][0], results))
+        sweeps.append(Sweep(members, ways[graph.find(numbered[0])][0], results))
     return Plan(sweeps, definer)

@@ -31,7 +31,8 @@ class Context:
     holder: JaxprEqn | None = None  # the equation whose body the program is
     carries: dict[Var, Atom] = dataclasses.field(default_factory=dict)
     in_loop: bool = False
-    thrift: Thrift = Thrift()  # noqa: RUF009 (it is immutable)
+    tile_depth: int = 0  # how many tile loops the program is inside
+    thrift: Thrift = Thrift()
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:
         """Why the operation table, as the options leave it, lacks a primitive. `entry` is its row in the table."""

@@ -15,6 +15,7 @@ from jaxgk.passes.clears import clears
 from jaxgk.passes.cluster import cluster
 from jaxgk.passes.context import Context
 from jaxgk.passes.memory.plan import save_memory, within_limit
+from jaxgk.passes.memory.tile_loops import is_tile_loop
 from jaxgk.passes.recompute import recompute
 from jaxgk.passes.simplify import simplify
 from jaxgk.passes.sink import sink
@@ -36,7 +37,12 @@ def _count(jaxpr: Any, known: dict[int, int]) -> int:
 def _context_of_body(context: Context, body: Program, holder: core.JaxprEqn) -> Context:
     in_loop = context.in_loop or holder.primitive.name in ("scan", "while")
     return dataclasses.replace(
-        context, carries=carries(holder, body), donated=frozenset(), holder=holder, in_loop=in_loop
+        context,
+        carries=carries(holder, body),
+        donated=frozenset(),
+        holder=holder,
+        in_loop=in_loop,
+        tile_depth=context.tile_depth + is_tile_loop(holder),
     )
 
 

@@ -75,7 +75,7 @@ def _kernels(cluster: Kernel, context: Context, judge: Judge | None) -> list[Ker
     pieces = _pieces(cluster, context, _recompute(context))
     if len({piece.refusal is None for piece in pieces if piece.is_shared}) > 1:
         pieces = _pieces(cluster, context, "none")
-    losses = [judge and not p.refusal and judge.no_gain(p.sweep, p.kernel, p.is_shared) or None for p in pieces]
+    losses = [judge.no_gain(p.sweep, p.kernel, p.is_shared) if judge and not p.refusal else None for p in pieces]
     sharing_pays = any(piece.is_shared and not loss for piece, loss in zip(pieces, losses, strict=True))
     seen, kernels = set[Var](), []
     for piece, loss in zip(pieces, losses, strict=True):

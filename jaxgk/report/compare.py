@@ -1,6 +1,7 @@
 """`jaxgk.compare`: measured time, memory and agreement beside `jax.jit`."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +57,12 @@ class Comparison:
         ]
         table = tabulate(rows, (self.name, "time", f"working memory ({self.memory_method})", "first call"))
         verdict = "results agree" if self.agrees else "RESULTS DIFFER"
-        return f"{table}\n{self.speedup:.2f}x the speed, {self.memory_ratio:.1f}x less memory; {verdict} ({self.error:.1e})"
+        ratios = f"{self.speedup:.2f}x the speed, {self.memory_ratio:.1f}x less memory"
+        return f"{table}\n{ratios}; {verdict} (relative difference {self.error:.1e})"
+
+
+def _finished(function: Any, args: Any, kwargs: Any) -> Any:
+    return jax.block_until_ready(function(*args, **kwargs))
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
@@ -101,7 +107,7 @@ def compare(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., C
         # Otherwise every timed call would include the transfer.
         args, kwargs = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
         jitted = [jax.jit(function, **for_jit), api.optimize(function, **keywords)]
-        calls = [lambda f=f: jax.block_until_ready(f(*args, **kwargs)) for f in jitted]
+        calls: list[Callable[[], Any]] = [functools.partial(_finished, f, args, kwargs) for f in jitted]
         (jit_first, expected), (our_first, got) = map(_timed, calls)
         error, agrees = agreement.judge(got, expected, lambda: agreement.in_float64(jitted[0], args, kwargs))
         method, peak = memory.meter(expected)

@@ -38,7 +38,7 @@ def _context(module: Any, options: Options) -> Context | None:
     target = "gpu" if platform in ("cuda", "rocm") else platform
     if options.target not in (None, target):
         raise ValueError(
-            f"target={options.target!r}, but the function is compiled for {platform}. Add interpret=True to run it here."
+            f"target={options.target!r}, but this compiles for {platform}. Add interpret=True to run it here."
         )
     return context_for(options, target) if target in targets.TARGETS and platform != "rocm" else None
 

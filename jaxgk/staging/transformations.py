@@ -80,8 +80,11 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **params: Any)
     def function(*linear: Any) -> list[Any]:
         return list(itertools.compress(evaluate(jaxpr, *_merged(is_linear, linear, args)), is_given))
 
-    transposed = jax.linear_transpose(function, *(arg.aval for arg in itertools.compress(args, is_linear)))
-    results = staged(lambda: transposed(list(itertools.compress(cotangents, is_given))), **params)
+    def transposed() -> Any:
+        avals = (arg.aval for arg in itertools.compress(args, is_linear))
+        return jax.linear_transpose(function, *avals)(list(itertools.compress(cotangents, is_given)))
+
+    results = staged(transposed, **params)
     return _merged(is_linear, results, [None] * len(args))
 
 

@@ -138,7 +138,7 @@ def test_twin_catches_faults(fault):
         "race": [lanes.Store(one, out, thread & 1, TRUE)],
         "no barrier": [lanes.Store(one, shared, thread, TRUE), lanes.Load((lanes.register(F32),), shared, thread ^ 1)],
     }[fault]
-    with pytest.raises(Exception, match="outside it|race"):
+    with pytest.raises(Exception, match=r"outside it|race"):
         jax.block_until_ready(twin.call(lanes.Program(ZERO, body, [], [out], [shared]), [], {}))
 
 
@@ -179,8 +179,9 @@ class TestH100:
         code = """
 import jax, jaxgk
 from tests.backends import devices
+from tests.helpers import spec
 function = jaxgk.optimize(lambda x, i: jax.ops.segment_sum(x * 2, i, 5000))
-devices.compile_for_h100(function, jax.ShapeDtypeStruct((2**20, 64), "float32"), jax.ShapeDtypeStruct((2**20,), "int32"))
+devices.compile_for_h100(function, spec(2**20, 64), spec(2**20, dtype="int32"))
 """
         environment = os.environ | {"MOSAIC_GPU_DUMP_PTX": "1", "JAX_PLATFORMS": "cpu"}
         done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)

@@ -10,7 +10,6 @@ import jaxgk
 from tests.helpers import (
     assert_close,
     equations,
-    fused,
     names,
     normal,
     rewritten,

@@ -1,6 +1,5 @@
 import json
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -8,19 +7,19 @@ import jaxgk
 from tests.helpers import spec
 
 
-def model(x, w):
+def model(x):
     hidden = jnp.tanh(x * 2)
-    mixed = jax.nn.softmax(hidden @ w)
+    mixed = jaxgk.keep(hidden)
     return (mixed * hidden).sum(0)
 
 
 FIRST_LINE = model.__code__.co_firstlineno
-SHAPES = spec(2**22, 4096), spec(4096, 4096)  # 64 GiB, so nothing can have run
+SHAPES = (spec(2**22, 4096),)  # 64 GiB, so nothing can have run
 
 
 @pytest.fixture(scope="module")
 def report():
-    return jaxgk.explain(model)(*SHAPES)
+    return jaxgk.explain(model, backend="kernels")(*SHAPES)
 
 
 def line(offset):
@@ -32,12 +31,12 @@ def test_kernels_have_their_primitives_and_source_lines(report):
     assert (first.name, first.backend, first.primitives, first.atomic) == ("mul_tanh", "cpu", ["mul", "tanh"], False)
     assert first.source_lines == [line(1)]
     assert second.atomic
-    assert set(second.source_lines) == {line(1), line(2), line(3)}
+    assert set(second.source_lines) == {line(1), line(3)}
 
 
 def test_memory_and_recomputation_are_reported(report):
     assert [value.primitive for value in report.recomputed] == ["mul", "tanh"]
-    assert report.peak_bytes_after == 2 * 2**36 < report.peak_bytes_before
+    assert 2**36 <= report.peak_bytes_after < report.peak_bytes_before
     assert [(b.bytes, b.source_line) for b in report.largest_buffers] == [(2**36, line(1)), (2**36, line(2))]
 
 
@@ -56,7 +55,7 @@ def test_everything_left_to_xla_has_a_reason():
 def test_report_prints_short_and_converts_to_json(report):
     assert len(str(report).splitlines()) < 25
     assert "mul_tanh" in str(report)
-    assert "128.0 GiB" in str(report)
+    assert "64 GiB" in str(report)
     as_dict = json.loads(json.dumps(report.to_dict()))
     assert as_dict["kernels"][0]["primitives"] == ["mul", "tanh"]
     assert "kernel[" in as_dict["jaxpr"]

@@ -113,7 +113,9 @@ class _Estimator:
 
     def time(self, schedule: Schedule, registers: int) -> float:
         loops = schedule.loops
-        copies = {axis: schedule.steps(axis) for axis in schedule.written_out} | {l.axis: l.unroll for l in loops}
+        copies = {axis: schedule.steps(axis) for axis in schedule.written_out} | {
+            loop.axis: loop.unroll for loop in loops
+        }
         depth = {loop.axis: level + 1 for level, loop in enumerate(loops)}
         entries = list(itertools.accumulate(map(schedule.trips, range(len(loops))), lambda a, b: a * b, initial=1))
         work = [0.0] * len(entries)  # of one pass through each level
@@ -178,7 +180,8 @@ def _candidates(order: list[Index], lanes: int, ragged: Index | None, contiguous
         steps, others = -(-vector.extent // width), [axis for axis in order if axis is not vector]
         sizes = [(axis, min(size, axis.extent)) for axis in others[-2:] for size in (4, 8)]
         sizes += [(axis, min(lanes, axis.extent)) for axis in others if axis in contiguous]
-        blockings = [{}] + [{axis: size} for axis, size in dict.fromkeys(sizes)]
+        blockings: list[dict[Index, int]] = [{}]
+        blockings += [{axis: size} for axis, size in dict.fromkeys(sizes)]
         blockings += (
             [{others[-2]: 4, others[-1]: others[-1].extent}]
             if len(others) > 1 and others[-1].extent <= 8 <= others[-2].extent

@@ -75,7 +75,7 @@ class _Emitter:
             llvm.store(packed, pointer, alignment=len(values) * dtype.itemsize)
 
     def atomic(self, operation: Store, pointer: Any, values: list[Any], mask: Any) -> None:
-        """In PTX itself, so that it is the hardware's reduction and never a loop of compare-and-swap in device memory."""
+        """In PTX itself, so that device memory gets the native reduction and not a compare-and-swap loop."""
         how, dtype, is_shared = operation.atomic, operation.values[0].dtype, operation.buffer in self.program.shared
         if is_shared and len(values) > 1:
             for position, value in enumerate(operation.values):
@@ -90,7 +90,8 @@ class _Emitter:
         )
         operands = [f"${position + 2}" for position in range(len(values))]
         width, operand = (f".v{len(values)}", f"{{{', '.join(operands)}}}") if len(values) > 1 else ("", operands[0])
-        text = f"@$0 red.relaxed.{'cta.shared' if is_shared else 'gpu.global'}.{how}{width}.{kind}{8 * dtype.itemsize} [$1], {operand};"
+        space = "cta.shared" if is_shared else "gpu.global"
+        text = f"@$0 red.relaxed.{space}.{how}{width}.{kind}{8 * dtype.itemsize} [$1], {operand};"
         register = ("fd" if dtype.kind == "f" else "rl")[dtype.itemsize // 8]
         address = llvm.ptrtoint(type_of(I32 if is_shared else I64), pointer)
         constraints = ",".join(["b", "r" if is_shared else "l", *[register] * len(values), "~{memory}"])

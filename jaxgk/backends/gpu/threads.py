@@ -60,7 +60,7 @@ class _Target:
             if how in (None, "set"):
                 total = term
             elif total and is_real is TRUE and how == "add" and term.op == "mul" and term.dtype.kind == "f":
-                total = fma(*term.args, total)
+                total = fma(term.args[0], term.args[1], total)
             else:
                 term = select(is_real, term, identity(str(how), term.dtype))
                 total = combine(str(how), total, term) if total else term

@@ -15,7 +15,7 @@ from jaxgk.backends.gpu.lanes import THREAD, THREADS, WARP, Barrier, Load, Loop,
 from jaxgk.ir.expr import I32, Expr, held_as
 from jaxgk.ir.index import Buffer
 
-_UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum}
 _UFUNCS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 NOBODY, SEVERAL = -1, -2
 
@@ -46,7 +46,7 @@ class _Machine:
 
     def load(self, operation: Load) -> None:
         buffer = operation.buffer
-        places = self.places(buffer, *self.values(operation.offset), len(operation.results), ...)
+        places = self.places(buffer, self.values(operation.offset)[0], len(operation.results), ...)
         for shift, result in enumerate(operation.results):
             self.known[result] = self.memory[buffer][places + shift].astype(held_as(buffer.dtype))
             # A register holds what a masked update read, and that is only used by the thread that writes.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from typing import Any
 
 import jax
@@ -18,8 +19,8 @@ from jaxgk.ir.index import Buffer
 from jaxgk.ir.sweeps import Sweep
 from jaxgk.options import Options
 
-_COMBINE = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-_REDUCE = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
+_COMBINE: dict[str, Any] = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
+_REDUCE: dict[str, Any] = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 def refusal(sweep: Sweep, _: Options) -> str | None:
@@ -165,7 +166,7 @@ class _Call:
                 out[...] = value.astype(out.dtype)
                 continue
 
-            @pl.when(functools.reduce(jnp.logical_and, [step[n] == 0 for n in reduced], True))
+            @pl.when(functools.reduce(operator.and_, [step[n] == 0 for n in reduced], True))
             def _(out: Any = out, first: Any = ins[definition]) -> None:
                 out[...] = first[...]
 
@@ -179,7 +180,7 @@ class _Call:
         axes = self._grid_order((self.tiling.row, self.tiling.column))
         addresses = [self.tiling.statements[d].offset.axes if d.start is None else frozenset() for d in self.results]
         is_parallel = itertools.accumulate((all(axis in address for address in addresses) for axis in axes), min)
-        semantics = ["parallel" if flag else "arbitrary" for flag in is_parallel]
+        semantics: list[Any] = ["parallel" if flag else "arbitrary" for flag in is_parallel]
         call = self.pl.pallas_call(
             self.body,
             list(types),

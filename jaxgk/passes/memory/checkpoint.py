@@ -42,7 +42,7 @@ def _cuts(graph: Graph, waiting: list[Var], peak: int, segments: int, large: int
     windows = ((position(n - 0.5), position(n), position(n + 0.5)) for n in range(1, segments))
     return sorted(
         {min(range(low, high + 1), key=lambda p: (crossing[p], abs(p - best))) for low, best, high in windows}
-    )  # noqa: B023
+    )
 
 
 def checkpoint(program: Program, stored: Collection[Var], context: Context) -> Program:

@@ -14,7 +14,6 @@ from jaxgk.passes.memory.checkpoint import checkpoint
 from jaxgk.passes.memory.segments import segments
 from jaxgk.passes.memory.tile import tile
 
-
 SMALLEST_TILE = 16 * 1024
 
 
@@ -58,11 +57,13 @@ def save_memory(fuse: Callable[[Program], Program], program: Program, context: C
 
 
 def _thrifts(limit: int) -> Iterator[list[Thrift]]:
-    """Families of plans. Within each, later ones are slower and smaller, and the last is the same for any limit."""
+    """Rounds of plans, from the quickest to run to the smallest."""
     yield [Thrift()]
-    for recomputes, density in ((False, 0.0), (True, 0.0), (False, 0.5), (False, 1.0), (True, 2.0)):
-        sizes = [limit // share for share in ((4,) if density else (2, 4, 16)) if limit // share > SMALLEST_TILE]
-        yield [Thrift(size, recomputes, density) for size in (*sizes, SMALLEST_TILE)]
+    for share in (2, 4):
+        yield [Thrift(max(limit // share, SMALLEST_TILE), recomputes) for recomputes in (False, True)]
+        yield [Thrift(None, False, 0.7 if share == 2 else 1.0)]
+    yield [Thrift(max(limit // 16, SMALLEST_TILE), recomputes, 1.0) for recomputes in (False, True)]
+    yield [Thrift(SMALLEST_TILE, recomputes, density) for recomputes, density in ((False, 0), (True, 0), (True, 1.0))]
 
 
 def _size(count: int) -> str:
@@ -84,20 +85,13 @@ def within_limit(finish: Callable[[Context], list[Program]], context: Context) -
     limit = context.options.memory_limit
     if limit is None:
         return finish(context)
-    fitting, refused = [], []
-    for family in _thrifts(limit):
-        for thrift in family:
-            programs = finish(dataclasses.replace(context, thrift=thrift))
-            if liveness.peak(programs[-1]) <= limit:
-                fitting.append(programs)
-                break
-        else:
-            refused.append(programs[-1])
-        if fitting and thrift == Thrift():  # the default already does all that costs no time
-            break
-    if fitting:
-        return min(fitting, key=lambda programs: work.of_program(programs[-1]))
-    smallest = min(refused, key=liveness.peak)
+    reachable = []  # under any limit, since their plans do not depend on it
+    for thrifts in _thrifts(limit):
+        plans = {thrift: finish(dataclasses.replace(context, thrift=thrift)) for thrift in thrifts}
+        if fitting := [programs for programs in plans.values() if liveness.peak(programs[-1]) <= limit]:
+            return min(fitting, key=lambda programs: work.of_program(programs[-1]))
+        reachable += [programs[-1] for thrift, programs in plans.items() if thrift.tile_bytes in (None, SMALLEST_TILE)]
+    smallest = min(reachable, key=liveness.peak)
     least = liveness.peak(smallest)
     raise MemoryLimitError(
         f"No plan fits memory_limit={_size(limit)}. The least that jaxgk can reach is {_size(least)} ({least} bytes). "

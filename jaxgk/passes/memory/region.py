@@ -125,7 +125,8 @@ def _trimmed(graph: Graph, chosen: dict[int, Axis], large: int) -> dict[int, Axi
 
 
 def _times(graph: Graph, chosen: dict[int, Axis]) -> list[int]:
-    times, last_effect = [], 0
+    times: list[int] = []
+    last_effect = 0
     for number, eqn in enumerate(graph.eqns):
         time = last_effect if eqn.effects else 0
         for position, atom in enumerate(eqn.invars):

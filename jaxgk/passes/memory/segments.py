@@ -44,7 +44,8 @@ def _in_segments(run: Callable[..., Any], scan: JaxprEqn, length: int, carry: li
             return carry, (ys, checkpoint)
 
         stacked = [x[: count * length].reshape(count, length, *x.shape[1:]) for x in xs]
-        carry, (ys, checkpoints) = lax.scan(step, carry, (stacked, given[0]), count, scan.params["reverse"])
+        results: tuple = lax.scan(step, carry, (stacked, given[0]), count, scan.params["reverse"])
+        carry, (ys, checkpoints) = results
         return carry, [y.reshape(count * length, *y.shape[2:]) for y in ys], checkpoints
 
     def last(carry: list) -> tuple:

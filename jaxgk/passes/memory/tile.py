@@ -17,10 +17,13 @@ from jaxgk.passes.memory import tile_loops
 from jaxgk.passes.memory.region import Graph, Region
 
 STEP_OVERHEAD = 0.12  # the share of a loop's work that may go to what each step repeats
+MAX_DEPTH = 3  # of tiles within tiles
+MAX_COPIES = 3  # of the average equation of a region; more would be quadratic in the depth of a network
 SEARCH = 40  # times the program's equations that may be looked at, which keeps planning linear
 
 
 class _Tiling(NamedTuple):
+    excess: float  # the bytes that stay whole, beyond what the plan has room for
     gain: float
     region: Region
     length: int
@@ -41,7 +44,7 @@ def _length(count: int, steps: int) -> int:
     return next((length for length in even if length % cost.LANES == 0), even[0] if even else count // steps)
 
 
-def _weighed(region: Region, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
+def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
     graph, thrift, target = region.graph, context.thrift, context.target
     spared = [regions.spared(graph, loop, region.loops, stored) for loop in region.loops]
     all_spared = list(dict.fromkeys(itertools.chain(*spared)))
@@ -49,8 +52,10 @@ def _weighed(region: Region, stored: dict[Var, Temporary], context: Context) -> 
         max((_most_live(values, stored) for values in spared), default=0),
         thrift.tile_bytes or target.tile_bytes,
     )
+    if sum(len(loop.members) for loop in region.loops) > MAX_COPIES * len(region.axes):
+        return None
     total = sum(graph.work(number) for loop in region.loops for number in loop.members)
-    each_step = once = held = 0.0
+    each_step = once = held = staying = 0.0
     for loop in region.loops:
         each_step += cost.LAUNCH * sum(graph.eqns[n].primitive.name not in VIEWS for n in loop.members)
         for var, dimension in tile_loops.operands(region, loop):
@@ -62,21 +67,25 @@ def _weighed(region: Region, stored: dict[Var, Temporary], context: Context) -> 
             is_new = var not in stored and var not in graph.results
             once += cost.keeping(nbytes(var)) * is_new + nbytes(var)
             held += nbytes(var) * (is_new + is_sum)
+            staying += nbytes(var) * (var in stored)
+    saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
     steps = min(region.count, -(-live // wanted))
     if thrift.tile_bytes is None:
-        steps = min(steps, int(STEP_OVERHEAD * total / max(each_step, 1)))
+        steps = min(steps, int(min(STEP_OVERHEAD * total, saved / 2) / max(each_step, 1)))
     if steps < 2 or live / steps + held > 0.75 * _most_live(all_spared, stored):
         return None
     again = total - sum(map(graph.work, {number for loop in region.loops for number in loop.members}))
-    saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
     gain = saved - again - once - steps * each_step
-    return _Tiling(gain, region, _length(region.count, steps)) if gain > 0 or thrift.tile_bytes else None
+    excess = max(held + staying + nbytes(seed) * (seed not in all_spared) - wanted, 0) if thrift.tile_bytes else 0
+    return _Tiling(excess, gain, region, _length(region.count, steps)) if gain > 0 or thrift.tile_bytes else None
 
 
 def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Program:
     """`program` is flat, and `stored` has the temporaries that it would still have once fused."""
     wanted = context.thrift.tile_bytes or context.target.tile_bytes
-    graph, budget, tried = Graph(program), SEARCH * len(program.eqns) + 10_000, set()
+    if context.tile_depth >= MAX_DEPTH:
+        return program
+    graph, budget, tried = Graph(program), SEARCH * len(program.eqns) + 10_000, set[tuple[Var, int | None]]()
 
     def tilings(seed: Var, dimension: int) -> Iterator[_Tiling | None]:
         nonlocal budget
@@ -86,7 +95,7 @@ def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Pr
             budget -= len(graph.eqns)
             region = regions.around(graph, chosen, count, stored, large, math.inf if context.thrift.recomputes else 1)
             tried.update((var, region.dimension(var)) for number in region.axes for var in graph.eqns[number].outvars)
-            yield _weighed(region, stored, context)
+            yield _weighed(region, seed, stored, context)
             count = coarser
 
     for seed in sorted((var for var in stored if 4 * nbytes(var) > wanted), key=lambda var: -nbytes(var)):
@@ -95,6 +104,6 @@ def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Pr
         dimensions = [dimension for dimension in range(len(shape(seed))) if (seed, dimension) not in tried]
         found = [tiling for dimension in dimensions for tiling in tilings(seed, dimension) if tiling]
         if found:
-            best = max(found, key=lambda tiling: tiling.gain)
+            best = min(found, key=lambda tiling: (tiling.excess, -tiling.gain))
             graph = Graph(tile_loops.tiled(best.region, best.length))
     return graph.program

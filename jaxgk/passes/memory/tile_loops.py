@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
@@ -13,6 +14,12 @@ from jaxgk.ir.accumulations import COMBINERS
 from jaxgk.ir.expr import DTYPES, HALVES, identity
 from jaxgk.ir.program import Program, shape, splice, trace
 from jaxgk.passes.memory.region import Loop, Region
+
+_SCOPE = "jaxgk_tiles"
+
+
+def is_tile_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "scan" and str(eqn.source_info.name_stack).endswith(_SCOPE)
 
 
 def operands(region: Region, loop: Loop) -> list[tuple[Var, int | None]]:
@@ -70,7 +77,7 @@ class _Body:
             dims = tuple(length * scale(first, d) if d == along else n for d, n in enumerate(shape(first)))
             params = axes.params_of_piece(eqn, axis, [jnp.shape(arg) for arg in args], dims)
             with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-                if eqn.primitive.name == "iota" and along == params["dimension"]:
+                if eqn.primitive.name == "iota" and along is not None and along == params["dimension"]:
                     positions = lax.broadcasted_iota(jnp.int32, dims, along) + start * scale(first, along)
                     results = positions.astype(first.aval.dtype)
                 else:
@@ -99,15 +106,17 @@ def _equations(region: Region, loop: Loop, length: int) -> list[JaxprEqn]:
     def run(*arrays: Any) -> list[Any]:
         body = _Body(region, loop, dict(zip(inputs, arrays, strict=True)))
         starts = jnp.int32(0), [body.initial(var) for var in loop.outputs]
-        (_, totals), _ = lax.scan(
-            lambda c, _: ((c[0] + length, body.step(c[0], length, c[1])), None), starts, length=steps
-        )
+        with jax.named_scope(_SCOPE):
+            (_, totals), _ = lax.scan(
+                lambda c, _: ((c[0] + length, body.step(c[0], length, c[1])), None), starts, length=steps
+            )
         totals = body.step(jnp.int32(steps * length), rest, totals) if rest else totals
         return [
             lax.convert_element_type(total, var.aval.dtype) for total, var in zip(totals, loop.outputs, strict=True)
         ]
 
-    piece = trace(run, (var.aval for var in inputs))
+    with source_info_util.user_context(region.graph.eqns[loop.members[-1]].source_info.traceback):
+        piece = trace(run, (var.aval for var in inputs))
     return splice(piece, inputs, loop.outputs, None)
 
 
