@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jaxgk import options
-from jaxgk.ir import registry
+from jaxgk.ir import compat, registry
 from jaxgk.ir.kernel import keep_p
 from jaxgk.staging import lowering, primitive, transformations  # noqa: F401 (they register the primitive's rules)
 
@@ -62,8 +62,8 @@ def optimize(function: Any = _NOT_GIVEN, /, **keywords: Any) -> Any:
 
     @functools.wraps(function, updated=())
     def outer(*args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit:
-            return function(*args, **kwargs)
+        if jax.config.jax_disable_jit or not compat.is_tracing():  # the latter when debug_nans runs it again
+            return inner(*args, **kwargs)
         return primitive.staged(lambda: inner(*args, **kwargs), ours, name_of(function))
 
     return jax.jit(outer, **for_jit)

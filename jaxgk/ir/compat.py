@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax._src import callback, checkify, source_info_util
+from jax._src import core as private_core
 from jax._src.interpreters import batching
 from jax._src.state import discharge
 from jax.core import ShapedArray
@@ -57,6 +58,10 @@ def has_only_arrays(inputs: Sequence[core.Var], eqns: Sequence[core.JaxprEqn]) -
     """False if there are refs, tokens or symbolic shapes, which passes do not handle."""
     avals = {var.aval for var in inputs} | {var.aval for eqn in eqns for var in eqn.outvars}
     return all(isinstance(aval, ShapedArray) and all(isinstance(n, Integral) for n in aval.shape) for aval in avals)
+
+
+def is_tracing() -> bool:
+    return not private_core.trace_state_clean()
 
 
 def is_jax_own(call: core.JaxprEqn) -> bool:

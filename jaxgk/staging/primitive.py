@@ -12,7 +12,6 @@ from jaxgk.options import Options
 
 optimized_p = Primitive("optimized")
 optimized_p.multiple_results = True
-# Only reached outside jit: under `disable_jit`, and when `debug_nans` looks for the operation at fault.
 optimized_p.def_impl(lambda *args, jaxpr, **_: evaluate(jaxpr, *args))
 optimized_p.to_lojax = lambda *args, jaxpr, **_: evaluate(jaxpr, *args)
 compat.let_checkify_see_through(optimized_p, lambda jaxpr, **_: jaxpr)

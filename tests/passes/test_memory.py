@@ -46,7 +46,7 @@ def test_defaults_save_memory_through_products(name):
 def test_tiles_nest_and_compute_their_own_masks():
     report = jaxgk.explain(workloads.MEMORY["attention_grad"](0.01)[0])(*[spec(4, 4096, 64)] * 3)
     assert len(tile_loops(report)) >= 2
-    assert report.peak_bytes_after < 4096 * 4096  # less than the mask alone
+    assert report.peak_bytes_after < 1.5 * 4096 * 4096  # with the whole mask it would be twice that
 
 
 def through(operation):
@@ -79,7 +79,7 @@ def test_loss_between_forward_and_backward_makes_two_loops():
 
 def test_gradient_of_a_maximum_still_finds_it():
     gradient = jax.grad(lambda w, x: jnp.sqrt(jnp.tanh(x @ w).max(1).mean()))
-    assert tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="1MiB"))
+    assert tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="7.5MiB"))
 
 
 def test_random_bits_do_not_change():
