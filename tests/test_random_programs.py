@@ -23,7 +23,7 @@ SHARDS = 4
 
 NAMES = st.lists(st.sampled_from(["add", "mul", "max", "reduce_sum", "gather", "scatter-add", "reshape"]), max_size=2)
 OPTIONS = st.fixed_dictionaries(
-    {"backend": st.sampled_from(["kernels"] * 7 + ["xla"])},
+    {"backend": st.sampled_from(["kernels"] * 12 + ["xla", "auto"])},
     optional={"enable_csr_fusion": st.booleans(), "enable_cluster_ops": st.just(["dot_general"])},
 )
 RARE_OPTIONS = st.sampled_from([{}] * 6 + [{"fusion_ops_level": 0}]) | st.one_of(

@@ -6,6 +6,8 @@ They follow from the index rules. Primitives that kernels cannot hold, but tile 
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations
@@ -14,7 +16,7 @@ from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
 from jaxgk.ir.elementwise import ELEMENTWISE, WITHOUT_EXPRESSION
 from jaxgk.ir.expr import DTYPES, Expr, held_as
 from jaxgk.ir.program import Atom, shape
-from jaxgk.ir.rules import RULES, Read
+from jaxgk.ir.rules import PLANES, RULES, Read
 
 Dims = tuple[int | None, ...]
 _ALONG_ONE_DIMENSION = {
@@ -124,7 +126,7 @@ def _of_convolution(eqn: JaxprEqn) -> Iterator[Axis]:
 def _untouched(eqn: JaxprEqn) -> list[int] | None:
     """The dimensions that an equation maps over, if they are the same for all its arrays."""
     name, params, dims = eqn.primitive.name, eqn.params, range(len(shape(eqn.outvars[0])))
-    if name in ELEMENTWISE or name in WITHOUT_EXPRESSION:
+    if name in ELEMENTWISE or name in WITHOUT_EXPRESSION or name in PLANES:
         return list(dims) if all(len(shape(atom)) in (0, len(dims)) for atom in eqn.invars) else []
     if name in _ALONG_ONE_DIMENSION or name in ("split", "top_k"):
         return [d for d in dims if d != params.get(_ALONG_ONE_DIMENSION.get(name, "axis"), len(dims) - 1) % len(dims)]
@@ -163,3 +165,8 @@ def params_of_piece(eqn: JaxprEqn, axis: Axis, operand_shapes: list[tuple], resu
     if key not in params or dimension is None or (name == "gather" and params[key][dimension] == 1):
         return params
     return params | {key: tuple(operand_shapes[0][d] if d == dimension else n for d, n in enumerate(params[key]))}
+
+
+def iota_from(start: Any, dtype: Any, dims: tuple[int, ...], along: int) -> Any:
+    """A piece of an iota, whose result depends on where the piece begins."""
+    return (lax.broadcasted_iota(np.int32, dims, along) + start).astype(dtype)

@@ -60,14 +60,23 @@ def has_only_arrays(inputs: Sequence[core.Var], eqns: Sequence[core.JaxprEqn]) -
     return all(isinstance(aval, ShapedArray) and all(isinstance(n, Integral) for n in aval.shape) for aval in avals)
 
 
+def names_an_axis(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a collective."""
+    return (
+        "axis_name" in eqn.params
+        or "axis_index_groups" in eqn.params
+        or any(not isinstance(a, Integral) for a in eqn.params.get("axes", ()))
+    )
+
+
 def is_tracing() -> bool:
     return not private_core.trace_state_clean()
 
 
 def is_jax_own(call: core.JaxprEqn) -> bool:
     """Whether a call is to one of JAX's own functions."""
-    jaxpr = next(value for value in call.params.values() if is_jaxpr(value))
-    return not source_info_util.is_user_filename(closed(jaxpr).jaxpr.debug_info.func_filename or "")
+    files = (closed(value).jaxpr.debug_info.func_filename for value in call.params.values() if is_jaxpr(value))
+    return any(file and not source_info_util.is_user_filename(file) for file in files)
 
 
 def source_line(eqn: core.JaxprEqn) -> str | None:
@@ -97,7 +106,9 @@ def sparse_expansion(name: str) -> Callable[..., Any] | None:
 def let_checkify_see_through(primitive: core.Primitive, body: Callable[..., Closed]) -> None:
     """Makes checkify instrument the jaxpr that `body` finds in the parameters, in the primitive's place."""
 
-    def rule(error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
-        return checkify.checkify_jaxpr(body(**params), enabled, error, *args)
+    def rule(*args: Any, **params: Any) -> Any:
+        first = 0 if isinstance(args[0], checkify.Error) else 1  # newer versions put a context before it
+        error, enabled, *operands = args[first:]
+        return checkify.checkify_jaxpr(*args[:first], body(**params), enabled, error, *operands)
 
     checkify.error_checks[primitive] = rule

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ from jaxgk.ir import index as ix
 from jaxgk.ir.accumulations import REDUCTIONS, SCATTERS
 from jaxgk.ir.expr import F32, F64, TRUE, Expr, const, substitute, walk
 from jaxgk.ir.index import Buffer, Index
-from jaxgk.ir.program import free_variables, needed_for, producers, shape, size
-from jaxgk.ir.rules import RULES, Read
+from jaxgk.ir.program import free_variables, needed_for, producers, shape
+from jaxgk.ir.rules import RULES, Read, stored_shape
 
 LONGEST_CHAIN = 128  # of float32 additions; longer sums continue in float64
 SMALL_HISTOGRAM = 2**14
@@ -77,7 +78,8 @@ class Definer:
 
     def buffer(self, var: Var) -> Buffer:
         if var not in self._buffers:
-            self._buffers[var] = buffer = Buffer(f"b{len(self._buffers)}", np.dtype(var.aval.dtype), size(var))
+            dtype = np.finfo(var.aval.dtype).dtype if var.aval.dtype.kind == "c" else var.aval.dtype
+            self._buffers[var] = buffer = Buffer(f"b{len(self._buffers)}", dtype, math.prod(stored_shape(var)))
             self.variables[buffer] = var
         return self._buffers[var]
 
@@ -99,8 +101,8 @@ class Definer:
             offset = ix.flatten([at[d] for d in space.kept], shape(var))
             value = self._answer(accumulations.term(eqn, space, at))
             return Definition(buffer, _varying(at), offset, value, TRUE, REDUCTIONS[name], name)
-        at = ix.axes_of(shape(var))
-        return Definition(buffer, _varying(at), ix.flatten(at, shape(var)), self._answer(self._rule(var, at)))
+        at = ix.axes_of(stored_shape(var))
+        return Definition(buffer, _varying(at), ix.flatten(at, stored_shape(var)), self._answer(self._rule(var, at)))
 
     def _scatter(self, eqn: JaxprEqn, buffer: Buffer) -> Definition:
         name, operand = eqn.primitive.name, eqn.invars[0]
@@ -139,7 +141,7 @@ class Definer:
                 read = read._replace(guard=read.guard & guard)
             answer = self._elements.get(read)
             if answer is None and self.is_loaded(operand):
-                offset = ix.flatten(read.indices, shape(operand))
+                offset = ix.flatten(read.indices, stored_shape(operand))
                 answer = self._elements[read] = ix.load(self.buffer(operand), offset, read.guard)
             elif answer is None:
                 stack.append((self._rule(operand, read.indices), read, read.guard))

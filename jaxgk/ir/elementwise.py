@@ -117,7 +117,7 @@ _WITH_PARAMS: dict[str, Callable[..., Expr]] = {
 }
 ELEMENTWISE = frozenset(_WITHOUT_PARAMS | _WITH_PARAMS)
 # Elementwise too, but left to XLA.
-WITHOUT_EXPRESSION = frozenset({"complex", "real", "imag", "conj", "reduce_precision", "erf_inv", "lgamma", "digamma"})
+WITHOUT_EXPRESSION = frozenset({"conj", "reduce_precision", "erf_inv", "lgamma", "digamma"})
 _NEVER_ROUND = frozenset(
     {"neg", "abs", "max", "min", "clamp", "sign", "select_n", "floor", "ceil", "round", "convert_element_type"}
 )

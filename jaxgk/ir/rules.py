@@ -18,7 +18,7 @@ from jaxgk.ir import elementwise
 from jaxgk.ir import index as ix
 from jaxgk.ir.expr import BOOL, DTYPES, FALSE, TRUE, Expr, const, select
 from jaxgk.ir.index import ZERO, Index
-from jaxgk.ir.program import Atom, shape
+from jaxgk.ir.program import Atom, shape, variables
 
 Indices = tuple[Index, ...]
 
@@ -35,13 +35,17 @@ Rule = Callable[[JaxprEqn, Indices, int], Generator[Read, Expr, Expr]]
 Mapping = Callable[[JaxprEqn, Indices, int], Sequence[Index]]
 
 
-def _elementwise(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
+def _operands(eqn: JaxprEqn, at: Indices) -> Generator[Read, Expr, list[Expr]]:
     operands, full = [], shape(eqn.outvars[0])
     for operand in eqn.invars:
         dims = shape(operand)
         indices = at if dims == full else tuple(ZERO if n == 1 else i for i, n in zip(at, dims, strict=False))
         operands.append((yield Read(operand, indices)))
-    return elementwise.element(eqn, operands, eqn.outvars[0].aval.dtype)
+    return operands
+
+
+def _elementwise(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
+    return elementwise.element(eqn, (yield from _operands(eqn, at)), eqn.outvars[0].aval.dtype)
 
 
 def _broadcast(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
@@ -196,7 +200,27 @@ def _gather(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     )
 
 
+def stored_shape(atom: Atom) -> tuple[int, ...]:
+    """A complex array is stored, and indexed, as a real one with a last dimension of two."""
+    return (*shape(atom), 2) if atom.aval.dtype.kind == "c" else shape(atom)
+
+
+def _part(side: int, eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
+    return (yield Read(eqn.invars[0], (*at, ix.fixed(side))))
+
+
+def _complex(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
+    real, imaginary = yield from _operands(eqn, at[:-1])
+    return select(ix.within(at[-1], 1), real, imaginary)
+
+
+PLANES: dict[str, Rule] = {
+    "real": functools.partial(_part, 0),
+    "imag": functools.partial(_part, 1),
+    "complex": _complex,
+}
 RULES: dict[str, Rule] = {
+    **PLANES,
     **dict.fromkeys(elementwise.ELEMENTWISE, _elementwise),
     **{name: functools.partial(_view, mapping) for name, mapping in _MAPPINGS.items()},
     "iota": _iota,
@@ -215,7 +239,7 @@ def refusal(eqn: JaxprEqn) -> str | None:
     """Why an equation whose primitive has a rule cannot use it."""
     name, avals = eqn.primitive.name, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
-        if aval.dtype not in DTYPES:
+        if aval.dtype not in DTYPES and not (name in PLANES and variables(eqn.invars)):
             return f"has elements of type {aval.dtype}"
         if 0 in aval.shape:
             return "has an empty operand or result"

@@ -78,6 +78,8 @@ def atomics(program: Program, context: Context) -> Program:
         rewrite, made, inner = _Rewrite(kernel), producers(kernel.eqns), users(kernel.eqns)
         for eqn in (made[var] for var in kernel.outputs if var not in inner):
             if eqn.primitive.name in SCATTERS:
+                if storage.fill_value(eqn.invars[0], made) is None and eqn.invars[0] in made:
+                    continue  # in a cluster too small to split, the operand has no buffer yet
                 sole = [var for var in variables(eqn.invars[:1]) if reads[var] == len(inner[var]) == 1]
                 rewrite.scatter(eqn, bool(sole) and sole[0] in writable)
             elif _is_split(kernel, eqn, context):

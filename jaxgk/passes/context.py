@@ -7,6 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations
 from jaxgk.ir.program import Atom
+from jaxgk.ir.rules import PLANES
 from jaxgk.ir.sweeps import Sweep
 from jaxgk.ir.targets import USER_DEFINED, Target
 from jaxgk.options import Options
@@ -57,6 +58,10 @@ class Context:
             return "is marked with jaxgk.keep"
         if name == "after":
             return "holds a recomputation back until it is needed"
+        if name == "collective":
+            return "communicates between devices"
+        if name in PLANES and self.target.name != "cpu":
+            return "has complex elements"
         if reason := accumulations.refusal(eqn) or self.table_refusal(name):
             return reason
         is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only

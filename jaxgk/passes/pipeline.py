@@ -16,13 +16,21 @@ from jaxgk.passes.cluster import cluster
 from jaxgk.passes.context import Context
 from jaxgk.passes.memory.plan import save_memory, within_limit
 from jaxgk.passes.memory.tile_loops import is_tile_loop
+from jaxgk.passes.planes import split_complex
 from jaxgk.passes.recompute import recompute
 from jaxgk.passes.simplify import simplify
 from jaxgk.passes.sink import sink
 from jaxgk.passes.split import split
 
 Pass = Callable[[Program, Context], Program]
-FUSING: tuple[Pass, ...] = (simplify, sink, cluster, split, recompute)
+
+
+def planes(program: Program, context: Context) -> Program:
+    real = split_complex(program, context)
+    return program if real is program else simplify(real, context)
+
+
+FUSING: tuple[Pass, ...] = (simplify, planes, sink, cluster, split, recompute)
 MAX_EQUATIONS = 250_000
 
 

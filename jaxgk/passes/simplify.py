@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir import compat, registry, storage
 from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_collides, updates_of
+from jaxgk.ir.calls import Inliner
 from jaxgk.ir.elementwise import ELEMENTWISE
 from jaxgk.ir.expr import DTYPES, F32, HALVES
 from jaxgk.ir.program import Atom, Program, producers, shape, size, splice_call, trace, trace_cached, users, variables
@@ -21,19 +22,6 @@ from jaxgk.passes.context import Context
 _IDENTITIES = frozenset({"stop_gradient", "copy", "name", "stage"})
 _SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
-
-
-def _callee(eqn: JaxprEqn) -> Program | None:
-    """The body of a call that only groups equations. A checkpoint that a gradient has gone through does more."""
-    name, params = eqn.primitive.name, eqn.params
-    if name == "jit" and any(
-        isinstance(s, jax.sharding.Sharding) for s in (*params["in_shardings"], *params["out_shardings"])
-    ):
-        return None
-    if name in compat.CALLS or name in ("optimized", "kernel") or (name == "remat2" and not params["differentiated"]):
-        callee = Program.of(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"])
-        return callee if compat.has_only_arrays([*callee.constants, *callee.inputs], callee.eqns) else None
-    return None
 
 
 def _key(atom: Atom) -> Any:
@@ -73,31 +61,17 @@ def _widened(*args: Any) -> jax.Array:
     return scatter(first.astype(F32), rest[0], rest[1].astype(F32), **dict(params)).astype(first.dtype)
 
 
-class _Simplifier:
+class _Simplifier(Inliner):
     def __init__(self, context: Context) -> None:
+        super().__init__()
         self.context = context
-        self.eqns: list[JaxprEqn] = []
-        self.constants: dict[Var, Any] = {}
         self._made: dict[Var, JaxprEqn] = {}
         self._known: dict[Any, Sequence[Atom]] = {}
 
-    def inline(self, program: Program, operands: Sequence[Atom], origin: JaxprEqn | None = None) -> list[Atom]:
-        """Adds a program's equations. They take the source line of `origin`, if they have none of the user's."""
-        names: dict[Var, Atom] = dict(zip(program.inputs, operands, strict=True))
-        for var, value in program.constants.items():
-            names[var] = self._known.setdefault(id(value), [Var(var.aval)])[0]
-            self.constants[names[var]] = value
-        for eqn in program.eqns:
-            invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
-            outvars = [Var(var.aval) for var in eqn.outvars]
-            fresh = eqn.replace(invars=invars, outvars=outvars, source_info=(origin or eqn).source_info)
-            names.update(zip(eqn.outvars, self._add(fresh, origin), strict=True))
-        return [atom if isinstance(atom, Literal) else names[atom] for atom in program.outputs]
-
-    def _add(self, eqn: JaxprEqn, origin: JaxprEqn | None = None) -> Sequence[Atom]:
+    def add(self, eqn: JaxprEqn, original: JaxprEqn | None = None) -> Sequence[Atom]:
         name = eqn.primitive.name
         if name not in _SHAREABLE:
-            return self._other(eqn, origin)
+            return self._other(eqn)
         if not all(atom.aval.dtype in DTYPES for atom in (*eqn.invars, *eqn.outvars)):
             return self._shared(eqn)
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
@@ -114,13 +88,10 @@ class _Simplifier:
             return [Literal(np.asarray(eqn.invars[0].val).astype(aval.dtype)[()], aval)]
         return (name in ELEMENTWISE and self._before_its_view(eqn)) or self._shared(eqn)
 
-    def _other(self, eqn: JaxprEqn, origin: JaxprEqn | None) -> Sequence[Atom]:
+    def _other(self, eqn: JaxprEqn) -> Sequence[Atom]:
         name = eqn.primitive.name
         if name in _IDENTITIES and len(eqn.invars) == 1:
             return eqn.invars
-        if callee := _callee(eqn):
-            # JAX traces its own functions once, so their equations carry the line of whoever called first.
-            return self.inline(callee, eqn.invars, origin or (eqn if compat.is_jax_own(eqn) else None))
         expansion = compat.sparse_expansion(name)
         if eqn.primitive in registry.EXPANSIONS and not eqn.effects and self.context.admits_registered(name):
             expansion = registry.EXPANSIONS[eqn.primitive]
@@ -176,8 +147,8 @@ class _Simplifier:
             return None
         operands = [self._made[atom].invars[0] if shape(atom) else atom for atom in eqn.invars]
         small = Var(jax.core.ShapedArray(shape(first.invars[0]), result.aval.dtype, result.aval.weak_type))
-        computed = self._add(eqn.replace(invars=operands, outvars=[small]))
-        return self._add(first.replace(invars=list(computed), outvars=[result], source_info=eqn.source_info))
+        computed = self.add(eqn.replace(invars=operands, outvars=[small]))
+        return self.add(first.replace(invars=list(computed), outvars=[result], source_info=eqn.source_info))
 
 
 def _scatter_into_addend(program: Program) -> Program:
@@ -203,7 +174,4 @@ def _scatter_into_addend(program: Program) -> Program:
 
 
 def simplify(program: Program, context: Context) -> Program:
-    simplifier = _Simplifier(context)
-    outputs = simplifier.inline(program, program.inputs)
-    flat = Program(program.inputs, simplifier.eqns, outputs, simplifier.constants).pruned()
-    return _scatter_into_addend(flat).pruned()
+    return _scatter_into_addend(_Simplifier(context).flattened(program)).pruned()

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import humanfriendly
@@ -13,12 +13,13 @@ from jax.extend.core import JaxprEqn
 from tabulate import tabulate
 
 from jaxgk import api, options
-from jaxgk.ir import compat, liveness
+from jaxgk.ir import compat, liveness, work
 from jaxgk.ir.kernel import Kernel, clear_p, is_kernel
 from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes import pipeline
 from jaxgk.passes.context import Context
+from jaxgk.staging import explicit, shards
 from jaxgk.staging.lowering import context_for
 
 LARGEST_BUFFERS = 5
@@ -128,10 +129,23 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     return context.refusal(eqn) or ("only rearranges elements" if name in VIEWS else "has nothing to fuse with")
 
 
+def _untouched(name: str, program: Program, context: Context, reason: str) -> Explanation:
+    return Explanation(name, context.target.name, program.to_jaxpr(), [], [], 0, 0, [], [LeftToXla(name, reason, None)])
+
+
+def _per_shard(program: Program) -> Iterator[Program]:
+    for eqn in (eqn for body in nested(program) for eqn in body.eqns if eqn.primitive.name in ("shard_map", "jit")):
+        body = Program.of(eqn.params["jaxpr"])
+        yield from _per_shard(body) if eqn.primitive.name == "jit" else [shards.on_one_shard(body)]
+
+
+def _is_spread(leaf: Any) -> bool:
+    return getattr(getattr(leaf, "sharding", None), "num_devices", 1) > 1
+
+
 def _explanation(name: str, written: Program, context: Context) -> Explanation:
     if not compat.has_only_arrays([*written.constants, *written.inputs], written.eqns):
-        whole = LeftToXla(name, "uses refs, tokens or symbolic shapes", None)
-        return Explanation(name, context.target.name, written.to_jaxpr(), [], [], 0, 0, [], [whole])
+        return _untouched(name, written, context, "uses refs, tokens or symbolic shapes")
     simplified, *_, program = pipeline.run(written, context, name)
     kernels, recomputed, left, buffers = [], [], [], []
     for body in nested(program):
@@ -182,6 +196,13 @@ def explain(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., E
         written = Program.of(traced.lojax.jaxpr)
         donated = itertools.compress(written.inputs, (info.donated for info in jax.tree.leaves(traced.args_info)))
         context = context_for(ours, ours.target or jax.default_backend())
-        return _explanation(api.name_of(function), written, dataclasses.replace(context, donated=frozenset(donated)))
+        name = api.name_of(function)
+        if not (shards.uses_a_mesh(written) or any(map(_is_spread, jax.tree.leaves((args, kwargs))))):
+            return _explanation(name, written, dataclasses.replace(context, donated=frozenset(donated)))
+        if body := max(_per_shard(explicit.with_shard_maps(written)), key=work.of_jaxpr, default=None):
+            return _explanation(f"{name}, one shard of its largest shard_map,", body, context)
+        return _untouched(
+            name, written, context, "is partitioned by XLA. Wrap it in jax.shard_map to optimize each shard"
+        )
 
     return report

@@ -10,10 +10,11 @@ from jax.interpreters import mlir
 
 from jaxgk.backends import dispatch
 from jaxgk.ir import targets
-from jaxgk.ir.program import Program, evaluate
+from jaxgk.ir.program import Program
 from jaxgk.options import DETERMINISM_FLAGS, Options
 from jaxgk.passes import pipeline
 from jaxgk.passes.context import Context
+from jaxgk.staging import explicit, shards
 from jaxgk.staging.primitive import optimized_p
 
 
@@ -28,9 +29,7 @@ def context_for(options: Options, target: str) -> Context:
 
 def _context(module: Any, options: Options) -> Context | None:
     """None if the program must go to XLA as it is."""
-    # An export must run without jaxgk, and a kernel over a sharded axis would make XLA gather it.
-    is_one_device = getattr(module.axis_context, "num_devices", None) == 1
-    if module.lowering_parameters.for_export or len(module.platforms) != 1 or not is_one_device:
+    if module.lowering_parameters.for_export or len(module.platforms) != 1:  # an export must run without jaxgk
         return None
     if options.interpret:
         return context_for(options, str(options.target))
@@ -44,9 +43,14 @@ def _context(module: Any, options: Options) -> Context | None:
 
 
 def _lower(ctx: Any, *args: Any, jaxpr: Any, options: Options, name: str) -> Any:
-    if context := _context(ctx.module_context, options):
-        jaxpr = dispatch.expand(pipeline.run(Program.of(jaxpr), context, name)[-1], context.options).to_jaxpr()
-    return mlir.lower_fun(functools.partial(evaluate, jaxpr), multiple_results=True)(ctx, *args)
+    context, axes, program = _context(ctx.module_context, options), ctx.module_context.axis_context, Program.of(jaxpr)
+    is_one_shard = hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
+    if context and (is_one_shard or (getattr(axes, "num_devices", None) == 1 and not shards.uses_a_mesh(program))):
+        program = shards.on_one_shard(program) if is_one_shard else program
+        jaxpr = dispatch.expand(pipeline.run(program, context, name)[-1], context.options).to_jaxpr()
+    elif context:  # a kernel over a sharded axis would make XLA gather it
+        jaxpr = shards.into_shard_maps(explicit.with_shard_maps(program), options, name).to_jaxpr()
+    return shards.lower_as(jaxpr, ctx, *args)
 
 
 mlir.register_lowering(optimized_p, _lower)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
@@ -104,6 +104,21 @@ def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprE
     return needed, eqn.replace(invars=invars, outvars=outvars, params=params)
 
 
+def _under_a_policy(*args: Any) -> tuple:
+    """Lets `jax.checkpoint` choose what to save from inside, as it does for a plain call."""
+    *rest, eqn = args
+    call = primitives.closed_call_p
+    known, staged_part, *others = pe.partial_eval_jaxpr_custom_rules[call](
+        *rest, eqn.replace(primitive=call, params={"call_jaxpr": eqn.params["jaxpr"]})
+    )
+
+    def wrapped(part: JaxprEqn) -> JaxprEqn:
+        return part.replace(primitive=optimized_p, params=eqn.params | {"jaxpr": part.params["call_jaxpr"]})
+
+    return wrapped(known), wrapped(staged_part), *others
+
+
+pe.partial_eval_jaxpr_custom_rules[optimized_p] = _under_a_policy
 ad.primitive_jvps[optimized_p] = _jvp
 ad.primitive_transposes[optimized_p] = _transpose
 batching.fancy_primitive_batchers[optimized_p] = _batch

@@ -78,8 +78,7 @@ class _Body:
             params = axes.params_of_piece(eqn, axis, [jnp.shape(arg) for arg in args], dims)
             with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
                 if eqn.primitive.name == "iota" and along is not None and along == params["dimension"]:
-                    positions = lax.broadcasted_iota(jnp.int32, dims, along) + start * scale(first, along)
-                    results = positions.astype(first.aval.dtype)
+                    results = axes.iota_from(start * scale(first, along), first.aval.dtype, dims, along)
                 else:
                     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
                 results = results if eqn.primitive.multiple_results else [results]

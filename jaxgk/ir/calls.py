@@ -1,0 +1,79 @@
+"""Calls that only group equations, and programs with those flattened."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgk.ir import compat
+from jaxgk.ir.program import Atom, Program
+
+
+def callee(eqn: JaxprEqn) -> Program | None:
+    """The body of such a call. A checkpoint that a gradient has gone through does more, as does a jit that shards."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "custom_linear_solve":  # its other jaxprs only serve derivatives
+        body, counts = Program.of(params["jaxprs"].solve), params["const_lengths"]
+        unused = [Var(atom.aval) for atom in eqn.invars[: sum(counts)]]
+        first = counts.matvec + counts.vecmat
+        inputs = [
+            *unused[:first],
+            *body.inputs[: counts.solve],
+            *unused[first + counts.solve :],
+            *body.inputs[counts.solve :],
+        ]
+        return (
+            Program(inputs, body.eqns, body.outputs, body.constants)
+            if compat.has_only_arrays(inputs, body.eqns)
+            else None
+        )
+    shardings = (*params["in_shardings"], *params["out_shardings"]) if name == "jit" else ()
+    is_call = (
+        name in compat.CALLS or name in ("optimized", "kernel") or (name == "remat2" and not params["differentiated"])
+    )
+    if not is_call or any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
+        return None
+    body = Program.of(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"])
+    return body if compat.has_only_arrays([*body.constants, *body.inputs], body.eqns) else None
+
+
+class Inliner:
+    """Copies programs into one list of equations, with fresh variables. Subclasses change what they add."""
+
+    def __init__(self) -> None:
+        self.eqns: list[JaxprEqn] = []
+        self.constants: dict[Var, Any] = {}
+        self._by_value: dict[int, Var] = {}
+
+    def variable(self, old: Var) -> Var:
+        return Var(old.aval)
+
+    def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Atom]:
+        """Takes the copy of an equation that is not a call, and returns its results."""
+        self.eqns.append(eqn)
+        return eqn.outvars
+
+    def inline(self, program: Program, operands: Sequence[Atom], origin: JaxprEqn | None = None) -> list[Atom]:
+        """Adds a program's equations. They take the source line of any `origin`."""
+        names: dict[Var, Atom] = dict(zip(program.inputs, operands, strict=True))
+        for var, value in program.constants.items():
+            names[var] = self._by_value.setdefault(id(value), self.variable(var))
+            self.constants[names[var]] = value
+        for eqn in program.eqns:
+            invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
+            if body := callee(eqn):
+                # JAX traces its own functions once, so their equations carry the line of whoever called first.
+                results: Sequence[Atom] = self.inline(body, invars, origin or (eqn if compat.is_jax_own(eqn) else None))
+            else:
+                outvars = [self.variable(var) for var in eqn.outvars]
+                results = self.add(
+                    eqn.replace(invars=invars, outvars=outvars, source_info=(origin or eqn).source_info), eqn
+                )
+            names.update(zip(eqn.outvars, results, strict=True))
+        return [atom if isinstance(atom, Literal) else names[atom] for atom in program.outputs]
+
+    def flattened(self, program: Program, inputs: Sequence[Var] | None = None) -> Program:
+        inputs = program.inputs if inputs is None else inputs
+        outputs = self.inline(program, inputs)
+        return Program(inputs, self.eqns, outputs, self.constants).pruned()

@@ -1,0 +1,104 @@
+"""Beyond one device. Inside a fully manual `shard_map` a program is one device's, and is rewritten as such."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
+from jax.interpreters import mlir
+
+from jaxgk.ir import compat
+from jaxgk.ir.calls import Inliner
+from jaxgk.ir.program import BODY_PARAMS, Program, evaluate, map_bodies
+from jaxgk.options import Options
+from jaxgk.staging.primitive import optimized_p
+
+collective_p = Primitive("collective")
+collective_p.multiple_results = True
+collective_p.def_effectful_abstract_eval(lambda *_, jaxpr: ([local(aval) for aval in jaxpr.out_avals], jaxpr.effects))
+
+
+def lower_as(jaxpr: Any, ctx: Any, *args: Any) -> Any:
+    """Lowers a jaxpr in the place of an equation whose types differ only in what they say about the mesh."""
+    ctx_of_jaxpr = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
+    results = mlir.lower_fun(functools.partial(evaluate, jaxpr), multiple_results=True)(ctx_of_jaxpr, *args)
+    if ctx_of_jaxpr.tokens_out is not None:
+        ctx.set_tokens_out(ctx_of_jaxpr.tokens_out)
+    return results
+
+
+mlir.register_lowering(collective_p, lambda ctx, *args, jaxpr: lower_as(jaxpr, ctx, *args))
+
+
+def local(aval: Any) -> Any:
+    return ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+
+def uses_a_mesh(jaxpr: Any, known: dict[int, bool] | None = None) -> bool:
+    """Whether any type has an explicit sharding, or any equation is a `shard_map`."""
+    known = {} if known is None else known
+    if id(jaxpr) not in known:
+        avals = {var.aval for eqn in jaxpr.eqns for var in eqn.outvars}
+        known[id(jaxpr)] = (
+            any(isinstance(aval, ShapedArray) and aval.sharding.mesh.explicit_axes for aval in avals)
+            or any(eqn.primitive.name == "shard_map" for eqn in jaxpr.eqns)
+            or any(uses_a_mesh(body, known) for eqn in jaxpr.eqns for body in jaxprs_in_params(eqn.params))
+        )
+    return known[id(jaxpr)]
+
+
+def _needs_its_types(eqn: JaxprEqn) -> bool:
+    has_jaxpr = "update_jaxpr" not in eqn.params and any(True for _ in jaxprs_in_params(eqn.params))
+    return eqn.primitive.name not in BODY_PARAMS and (has_jaxpr or compat.names_an_axis(eqn))
+
+
+class _Localiser(Inliner):
+    def variable(self, old: Var) -> Var:
+        return Var(local(old.aval))
+
+    def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Any]:
+        if eqn.primitive.name == "pvary":
+            return eqn.invars
+        if _needs_its_types(eqn):
+            inputs = [Var(atom.aval) for atom in original.invars]
+            typed = Program(inputs, [original.replace(invars=inputs)], original.outvars).to_jaxpr()
+            eqn = eqn.replace(primitive=collective_p, params={"jaxpr": typed})
+        return super().add(eqn, original)
+
+
+def on_one_shard(program: Program, _: JaxprEqn | None = None) -> Program:
+    """The program with types that say nothing of which values vary across the mesh, since passes do not keep that.
+
+    Equations that need to know, such as collectives, keep their own types inside a `collective` equation.
+    """
+    return map_bodies(_Localiser().flattened(program, [Var(local(var.aval)) for var in program.inputs]), on_one_shard)
+
+
+def into_shard_maps(program: Program, options: Options, name: str) -> Program:
+    """Moves the rewrite into the body of each `shard_map`. What lies around them is JAX's to partition."""
+
+    def visit(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive.name not in ("shard_map", "jit"):
+            return eqn
+        body = Program.of(eqn.params["jaxpr"])
+        if eqn.primitive.name == "jit":
+            body = into_shard_maps(body, options, name)
+        elif compat.has_only_arrays(body.inputs, body.eqns):
+            jaxpr, results = body.to_jaxpr(), [Var(atom.aval) for atom in body.outputs]
+            params = {"jaxpr": jaxpr, "options": options, "name": name}
+            ctx = body.eqns[-1].ctx if body.eqns else eqn.ctx
+            staged = eqn.replace(
+                invars=body.inputs,
+                outvars=results,
+                primitive=optimized_p,
+                params=params,
+                effects=jaxpr.effects,
+                ctx=ctx,
+            )
+            body = Program(body.inputs, [staged], results)
+        return eqn.replace(params=eqn.params | {"jaxpr": compat.in_form_of(eqn.params["jaxpr"], body.to_jaxpr())})
+
+    if not compat.has_only_arrays([*program.constants, *program.inputs], program.eqns):
+        return program
+    return map_bodies(program.with_eqns(map(visit, program.eqns)), lambda body, _: into_shard_maps(body, options, name))

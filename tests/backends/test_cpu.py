@@ -1,0 +1,156 @@
+"""What generated code must do on any processor, and must never do to memory."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgk
+from jaxgk.backends.cpu import call, host, module, native, phases
+from jaxgk.ir import cost
+from tests import random_programs
+from tests.helpers import assert_close, native_calls, normal, run_kernels, runnable_hosts, spec, whole
+
+LIBC = ctypes.CDLL(None)
+
+
+def guarded(data, at_the_end):
+    """A copy of some bytes that touches a page which nothing may read or write."""
+    pages = -(-len(data) // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - len(data) if at_the_end else mmap.PAGESIZE
+    memory[start : start + len(data)] = data
+    return memory[start : start + len(data)]
+
+
+def run_against_guard_pages(sweep, arrays, types, _):
+    """Stands in for `call.run`. It calls every task itself, with the buffers first after, then before, a guard."""
+    launch = phases.launch(sweep)
+    tasks = [(number, task, phase.tasks) for number, phase in enumerate(launch.phases) for task in range(phase.tasks)]
+    calls = "".join(f"call void @phase{n}(ptr %buffers, i64 {task}, i64 {count})\n" for n, task, count in tasks)
+    text = module.text(launch, host.current()).replace("@handler", "@unused")
+    text += f"\ndefine void @handler(ptr %buffers) {{\n{calls}ret void\n}}"
+    with mock.patch.object(jax.ffi, "register_ffi_target"):
+        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+            native._libraries[native.register(text, host.current())]["handler"]
+        )
+
+    def run(*inputs):
+        for at_the_end in (False, True):
+            buffers = [guarded(np.asarray(data), at_the_end) for data in inputs]
+            buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in launch.outputs]
+            for source, result in launch.aliases.items():
+                buffers[len(inputs) + result][:] = buffers[source]
+            handler((ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers)))
+        return [np.array(buffer) for buffer in buffers[len(inputs) :][: len(types)]]
+
+    shapes = [spec(buffer.nbytes, dtype="uint8") for buffer in sweep.outputs]
+    results = jax.pure_callback(run, shapes, *(arrays[buffer].ravel().view(np.uint8) for buffer in launch.inputs))
+    return [result.view(kind.dtype) for result, kind in zip(results, types, strict=True)]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 8))
+def test_no_access_leaves_its_buffer(seed):
+    rng = np.random.default_rng(seed)
+    function, args, expected = random_programs.build(seed, rng.choice(random_programs.STEPS, 7))
+    processor = runnable_hosts()[seed % len(runnable_hosts())]
+    wild = [
+        np.where(rng.random(a.shape) < 0.3, rng.integers(-(2**31), 2**31, a.shape), a).astype(a.dtype) for a in args
+    ]
+    with (
+        jax.enable_x64(True),
+        mock.patch.object(call, "run", run_against_guard_pages),
+        mock.patch.object(host, "current", lambda: processor),
+        mock.patch.multiple(cost, TASK=[500, cost.TASK][seed % 2], PRIVATE_BYTES=[64, 4096, 2**22][seed % 3]),
+    ):
+        optimized = jaxgk.optimize(function, backend="kernels")
+        assert_close(optimized(*args), expected, 0)
+        jax.block_until_ready(optimized(*wild))
+
+
+def test_array_past_2_to_the_31_elements():
+    rows, columns = 2**15 + 3, 2**16
+    x = jax.jit(lambda: jnp.zeros((rows, columns), jnp.int8).at[-1, -2].set(5).at[-2, 1].set(7))()
+    total, tail, picked = run_kernels(
+        lambda x, i: (x.sum(dtype="int32"), x.max(1)[-3:], x[i, i * 0 + columns - 2]), x, jnp.array([0, rows - 1])
+    )
+    assert_close((total, tail, picked), (12, np.array([0, 7, 5]), np.array([0, 5])))
+
+
+def test_long_rows_stay_off_the_stack():
+    def function(x):
+        middle = (x * x).sum(1)  # 4 MB for each row
+        return (x * middle[:, None]).sum(2)
+
+    x = whole(3, 5, 2**20)
+    with mock.patch.object(native, "register", wraps=native.register) as register:
+        got = run_kernels(function, x)
+    assert_close(got, function(x.astype(float)), 1e-4)
+    for text in (entry.args[0] for entry in register.call_args_list):
+        arrays = [line.split("[")[1].split(" x")[0] for line in text.splitlines() if "alloca [" in line]
+        assert 8 * sum(map(int, arrays)) < 2**20
+
+
+def test_bits_are_the_same_on_one_core():
+    code = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+import hashlib, jax, jaxgk, numpy as np
+rng = np.random.default_rng(0)
+x, ids = rng.standard_normal((100_000, 64), np.float32), rng.integers(0, 30_000, 100_000)
+function = jaxgk.optimize(lambda x, i: (x.sum(0), (x * 1e-38).sum(1), jax.ops.segment_sum(x, i, 30_000), x.var()))
+print(hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in function(x, ids))).hexdigest())
+"""
+    digests = {subprocess.check_output([sys.executable, "-c", code, cores]) for cores in ("1", "64")}
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_kernels_compile_for_aarch64(seed):
+    function, args, _ = random_programs.build(seed, ["elementary", "gather", "reduce", "view", "scatter", "convert"])
+    arm, compiled = host.Host("aarch64-unknown-linux-gnu", "neoverse-n1", ""), []
+
+    def register(text, processor):
+        compiled.append(native.object_code(text, processor, assembly=True))
+        return "jaxgk_unlinked"
+
+    with (
+        jax.enable_x64(True),
+        mock.patch.object(host, "current", lambda: arm),
+        mock.patch.object(native, "register", register),
+    ):
+        jaxgk.optimize(function, backend="kernels").lower(*args)
+    assert any(b".4s" in code or b".2d" in code for code in compiled)
+
+
+def test_kernels_for_another_processor_have_other_names():
+    texts = set()
+    for processor in set(runnable_hosts()):
+        with mock.patch.object(host, "current", lambda processor=processor: processor):
+            texts.add(jaxgk.optimize(lambda x: x * x, backend="kernels").lower(spec(3)).as_text())
+    assert len(texts) == len(set(runnable_hosts()))
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in", "words"),
+    [
+        ("current", lambda: host.Host("riscv64-linux-gnu", "sifive", ""), "sifive"),
+        ("_ffi_major", lambda: 1, "version 1"),
+    ],
+)
+def test_unknown_host_goes_to_xla(name, stand_in, words):
+    x = normal(300, 300)
+    with mock.patch.object(host, name, stand_in):
+        (kernel,) = jaxgk.explain(jax.nn.softmax)(x).kernels
+        lowered = jaxgk.optimize(lambda x: jax.nn.softmax(x)).lower(x)
+    assert (kernel.backend, words in kernel.reason, native_calls(lowered)) == ("xla", True, 0)
+    assert_close(lowered.compile()(x), jax.nn.softmax(x))
