@@ -38,6 +38,11 @@ def callee(eqn: JaxprEqn) -> Program | None:
     return body if compat.has_only_arrays([*body.constants, *body.inputs], body.eqns) else None
 
 
+def is_identity(eqn: JaxprEqn) -> bool:
+    """Whether an equation only mattered to transformations, which are over by the time of lowering."""
+    return eqn.primitive.name in ("stop_gradient", "copy", "name", "stage") and len(eqn.invars) == 1
+
+
 class Inliner:
     """Copies programs into one list of equations, with fresh variables. Subclasses change what they add."""
 

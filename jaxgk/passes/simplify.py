@@ -12,14 +12,13 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir import compat, registry, storage
 from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_collides, updates_of
-from jaxgk.ir.calls import Inliner
+from jaxgk.ir.calls import Inliner, is_identity
 from jaxgk.ir.elementwise import ELEMENTWISE
 from jaxgk.ir.expr import DTYPES, F32, HALVES
 from jaxgk.ir.program import Atom, Program, producers, shape, size, splice_call, trace, trace_cached, users, variables
 from jaxgk.ir.rules import RULES
 from jaxgk.passes.context import Context
 
-_IDENTITIES = frozenset({"stop_gradient", "copy", "name", "stage"})
 _SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
 
@@ -90,7 +89,7 @@ class _Simplifier(Inliner):
 
     def _other(self, eqn: JaxprEqn) -> Sequence[Atom]:
         name = eqn.primitive.name
-        if name in _IDENTITIES and len(eqn.invars) == 1:
+        if is_identity(eqn):
             return eqn.invars
         expansion = compat.sparse_expansion(name)
         if eqn.primitive in registry.EXPANSIONS and not eqn.effects and self.context.admits_registered(name):

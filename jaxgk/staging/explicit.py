@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir import accumulations, axes, compat
-from jaxgk.ir.calls import Inliner
+from jaxgk.ir.calls import Inliner, is_identity
 from jaxgk.ir.program import Atom, Program, free_variables, map_bodies, producers, shape, splice, variables
 
 _ACROSS_DEVICES = {"add": lax.psum, "max": lax.pmax, "min": lax.pmin}
@@ -21,6 +22,14 @@ Placement = dict[Any, axes.Axis]  # for each mesh axis, or tuple of them, the eq
 def _spec(atom: Atom) -> tuple:
     spec = tuple(atom.aval.sharding.spec.update(unreduced=frozenset(), reduced=frozenset()))
     return spec + (None,) * (len(shape(atom)) - len(spec))
+
+
+class _Flattener(Inliner):
+    def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Atom]:
+        is_in_place = (
+            eqn.primitive.name == "reshard" and eqn.invars[0].aval.sharding.spec == eqn.outvars[0].aval.sharding.spec
+        )
+        return eqn.invars if is_in_place or is_identity(eqn) else super().add(eqn, original)
 
 
 def _where(atom: Atom, name: Any) -> int | None:
@@ -107,7 +116,7 @@ def _shard_map(run: list[tuple[JaxprEqn, Placement]], outputs: list[Var], mesh: 
 def with_shard_maps(program: Program, _: JaxprEqn | None = None) -> Program:
     if not compat.has_only_arrays([*program.constants, *program.inputs], program.eqns):
         return program
-    flat = Inliner().flattened(program)
+    flat = _Flattener().flattened(program)
     meshes = {var.aval.sharding.mesh for var in producers(flat.eqns) if any(_spec(var))}
     if len(meshes) != 1 or not (mesh := meshes.pop()).are_all_axes_explicit:
         return program

@@ -1,0 +1,20 @@
+import pathlib
+import re
+
+import pytest
+
+from jaxgk.ir import registry
+
+ROOT = pathlib.Path(__file__).parents[1]
+EXAMPLES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_examples_run(page, monkeypatch):
+    monkeypatch.setattr(registry, "EXPANSIONS", {})
+    names = {}
+    exec("\n".join(EXAMPLES[page]), names)
+    assert "jaxgk" in names
