@@ -18,6 +18,7 @@ SUITES = {
     "memory": "benchmarks.workloads:MEMORY",
     "reports": "benchmarks.reports:CASES",
     "libraries": "benchmarks.libraries:CASES",
+    "fields": "benchmarks.fields:CASES",
 }
 SUITE = flags.DEFINE_enum("suite", "fusion", list(SUITES), "The programs to run.")
 ONLY = flags.DEFINE_list("only", None, "Names of programs.")
