@@ -53,12 +53,19 @@ def _run(whole: Kernel, number: int, reusable: list[tuple[Var, Var]], options: O
 
 def expand(program: Program, options: Options) -> Program:
     """The program with each kernel's sub-jaxpr replaced by the calls that run it."""
-    numbers = itertools.count()
+    numbers = itertools.count(1)
+
+    known: dict[Any, Any] = {}  # the layers of a deep network have the same kernels
 
     def expanded(eqn: JaxprEqn, reusable: list[tuple[Var, Var]]) -> JaxprEqn:
-        run = functools.partial(_run, Kernel.of(eqn), next(numbers), reusable, options)
-        jaxpr = trace(run, (var.aval for var in eqn.invars)).to_jaxpr()
-        return eqn.replace(params={"jaxpr": jaxpr}, effects=jaxpr.effects)
+        kernel = Kernel.of(eqn)
+        number = next(numbers) if kernel.backend == "xla" and kernel.recomputed else 0
+        key = kernel.structure(), number, tuple((eqn.invars.index(a), eqn.outvars.index(b)) for a, b in reusable)
+        if key not in known:
+            known[key] = trace(
+                functools.partial(_run, kernel, number, reusable, options), (var.aval for var in eqn.invars)
+            ).to_jaxpr()
+        return eqn.replace(params={"jaxpr": known[key]}, effects=known[key].effects)
 
     def visit(body: Program, holder: JaxprEqn | None = None) -> Program:
         reusable = liveness.reusable(body, carries(holder, body) if holder else {})

@@ -138,7 +138,8 @@ def _untouched(eqn: JaxprEqn) -> list[int] | None:
 
 def of(eqn: JaxprEqn) -> list[Axis]:
     name = eqn.primitive.name
-    if eqn.effects or not eqn.outvars or any(0 in shape(atom) for atom in (*eqn.invars, *eqn.outvars)):
+    atoms = [*eqn.invars, *eqn.outvars]
+    if eqn.effects or not eqn.outvars or any(0 in shape(a) or not isinstance(a.aval.dtype, np.dtype) for a in atoms):
         return []
     if (dims := _untouched(eqn)) is not None:
         moving = [[d if shape(atom) and shape(atom)[d] > 1 else None for atom in eqn.invars] for d in dims]

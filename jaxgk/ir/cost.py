@@ -27,7 +27,7 @@ OPERATIONS = {
     **dict.fromkeys(("max", "min", "within"), 2),
     **dict.fromkeys(("narrow", "quotient", "remainder"), 5),
     **dict.fromkeys(("div", "sqrt", "rem"), 8),
-    **dict.fromkeys(("exp", "exp2", "rsqrt"), 18),
+    **dict.fromkeys(("exp", "exp2", "rsqrt"), 16),
     **dict.fromkeys(("log", "log2", "tanh", "logistic", "sin", "cos"), 28),
     **dict.fromkeys(("expm1", "log1p", "erf", "erfc", "tan", "atan", "atan2", "sinh", "cosh"), 45),
     **dict.fromkeys(("asin", "acos", "asinh", "acosh", "atanh"), 60),

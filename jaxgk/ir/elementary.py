@@ -84,11 +84,13 @@ def _small_expm1(r: Expr) -> Expr:
     return fma(r * r, _series("exp", r), r)
 
 
-def _scaled_exp(r: Expr, exponent: Expr) -> Expr:
-    """`exp(r) * 2**exponent` for a small r. Two factors let it overflow and underflow where it should."""
-    half = exponent >> 1
-    value = fma(fma(_series("exp", r), r, 1), r, 1)
-    return value * _power_of_two(half, r.dtype) * _power_of_two(exponent - half, r.dtype)
+def _scaled_exp(r: Expr, count: Expr, exponent: Expr) -> Expr:
+    """`exp(r) * 2**count` for a small r. `exponent` is `count` as an integer.
+
+    Two factors let it overflow and underflow where it should. Some processors do that in one instruction.
+    """
+    half, value = exponent >> 1, fma(fma(_series("exp", r), r, 1), r, 1)
+    return apply("scale", value, count, value * _power_of_two(half, r.dtype) * _power_of_two(exponent - half, r.dtype))
 
 
 def _exp_limit(x: Expr) -> float:
@@ -99,13 +101,13 @@ def _exp(x: Expr, correction: Expr | None = None) -> Expr:
     x = _clip(x, -_exp_limit(x), _exp_limit(x))
     count, exponent = _nearest_whole(x, 1 / math.log(2))
     r = _reduce(x, count, LN2, 2)
-    return _scaled_exp(r if correction is None else r + correction, exponent)
+    return _scaled_exp(r if correction is None else r + correction, count, exponent)
 
 
 def _exp2(x: Expr) -> Expr:
     x = _clip(x, -1.4 * _exp_limit(x), 1.4 * _exp_limit(x))
     count, exponent = _nearest_whole(x, 1)
-    return _scaled_exp((x - count) * math.log(2), exponent)
+    return _scaled_exp((x - count) * math.log(2), count, exponent)
 
 
 def _bounded_expm1(x: Expr) -> Expr:
@@ -242,7 +244,7 @@ def _half_exp(size: Expr) -> Expr:
     """`exp(size) / 2`, which is finite for a little longer than `exp(size)`."""
     size = apply("min", size, _exp_limit(size))
     count, exponent = _nearest_whole(size, 1 / math.log(2))
-    return _scaled_exp(_reduce(size, count, LN2, 2), exponent - 1)
+    return _scaled_exp(_reduce(size, count, LN2, 2), count - 1, exponent - 1)
 
 
 def _cosh(x: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgk.ir import compat
 from jaxgk.ir.accumulations import SCATTERS
-from jaxgk.ir.program import Program, evaluate, free_variables, needed_for, producers, splice_call
+from jaxgk.ir.program import Program, evaluate, fingerprint, free_variables, needed_for, producers, splice_call
 
 
 def _effects(params: dict[str, Any]) -> Any:
@@ -65,6 +65,19 @@ class Kernel:
     @property
     def primitives(self) -> list[str]:
         return [eqn.primitive.name for eqn in self.eqns]
+
+    def structure(self) -> Hashable:
+        """Equal for kernels that do the same to their operands."""
+        numbers = {var: number for number, var in enumerate([*self.inputs, *producers(self.eqns)])}
+        eqns = tuple((*fingerprint(eqn, numbers.__getitem__), *(var.aval for var in eqn.outvars)) for eqn in self.eqns)
+        accumulators = tuple((numbers[a], numbers[b], repr(fill)) for a, b, fill in self.accumulators)
+        return (
+            self.backend,
+            eqns,
+            tuple(v.aval for v in self.inputs),
+            tuple(map(numbers.get, self.outputs)),
+            accumulators,
+        )
 
     def replace(self, **changes: Any) -> Kernel:
         return dataclasses.replace(self, **changes)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects, primitives
 
 from jaxgk.ir import compat
 
@@ -58,6 +59,13 @@ def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
     """What the equations read and do not compute, in order of first use."""
     made = producers(eqns)
     return list(dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made))
+
+
+def fingerprint(eqn: JaxprEqn, name: Callable[[Var], Any] = lambda var: var) -> tuple:
+    """Equal for equations that have an index rule and compute the same from operands of the same `name`."""
+    operands = ((a.aval.dtype, np.asarray(a.val).tobytes()) if type(a) is Literal else name(a) for a in eqn.invars)
+    params = [(key, repr(value) if key == "fill_value" else value) for key, value in eqn.params.items()]
+    return eqn.primitive, *operands, *params
 
 
 def needed_for(results: Iterable[Atom], made: dict[Var, JaxprEqn], given: Callable[[Var], bool]) -> list[JaxprEqn]:
@@ -166,16 +174,25 @@ def trace(function: Callable[..., Any], avals: Iterable[Any]) -> Program:
     return Program.of(jax.make_jaxpr(function)(*specs))
 
 
-@functools.lru_cache(4096)
 def trace_cached(function: Callable[..., Any], avals: tuple[Any, ...], *static: Any) -> Program:
     """`function(*arrays, *static)` as a program. For small functions that are needed again and again."""
+    return _trace_under(jax.sharding.get_abstract_mesh(), function, avals, static)
+
+
+@functools.lru_cache(4096)
+def _trace_under(_mesh: Any, function: Callable[..., Any], avals: tuple[Any, ...], static: tuple) -> Program:
     return trace(lambda *arrays: function(*arrays, *static), avals)
 
 
 def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], origin: JaxprEqn | None) -> list[JaxprEqn]:
     """The equations of `piece`, reading `operands` and writing `results`, with the source line of any `origin`."""
-    assert not piece.constants
     names, made, eqns = dict(zip(piece.inputs, operands, strict=True)), producers(piece.eqns), []
+    if piece.constants:  # they come out of a call, which simplifying inlines
+        names |= {var: Var(var.aval) for var in piece.constants}
+        params = {"call_jaxpr": Program([], [], list(piece.constants), piece.constants).to_jaxpr()}
+        eqns.append(
+            new_jaxpr_eqn([], [names[var] for var in piece.constants], primitives.closed_call_p, params, no_effects)
+        )
     for output, result in zip(piece.outputs, results, strict=True):
         if not isinstance(output, Literal) and output in made:
             names.setdefault(output, result)

@@ -15,16 +15,24 @@ from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_c
 from jaxgk.ir.calls import Inliner, is_identity
 from jaxgk.ir.elementwise import ELEMENTWISE
 from jaxgk.ir.expr import DTYPES, F32, HALVES
-from jaxgk.ir.program import Atom, Program, producers, shape, size, splice_call, trace, trace_cached, users, variables
+from jaxgk.ir.program import (
+    Atom,
+    Program,
+    fingerprint,
+    producers,
+    shape,
+    size,
+    splice_call,
+    trace,
+    trace_cached,
+    users,
+    variables,
+)
 from jaxgk.ir.rules import RULES
 from jaxgk.passes.context import Context
 
 _SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
-
-
-def _key(atom: Atom) -> Any:
-    return (atom.aval.dtype, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom
 
 
 def _reshaped(x: jax.Array, to: tuple[int, ...]) -> jax.Array:
@@ -104,9 +112,7 @@ class _Simplifier(Inliner):
         return self.inline(piece, eqn.invars, eqn)
 
     def _shared(self, eqn: JaxprEqn) -> Sequence[Atom]:
-        params = tuple([item for item in eqn.params.items() if item[0] != "fill_value"])
-        key = eqn.primitive, tuple(map(_key, eqn.invars)), params, repr(eqn.params.get("fill_value"))
-        outvars = self._known.setdefault(key, eqn.outvars)
+        outvars = self._known.setdefault(fingerprint(eqn), eqn.outvars)
         if outvars is eqn.outvars:
             self.eqns.append(eqn)
             self._made.update(dict.fromkeys(outvars, eqn))
@@ -131,7 +137,7 @@ class _Simplifier(Inliner):
         elif earlier or (eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim")):
             (eqn,) = splice_call(_reshaped, [source], result, eqn, shape(result))
         # The user's own spelling is kept, since the operation tables go by it, but all spellings share one result.
-        return self._known.setdefault((_key(source), shape(result)), self._shared(eqn))
+        return self._known.setdefault((source if isinstance(source, Var) else result, shape(result)), self._shared(eqn))
 
     def _before_its_view(self, eqn: JaxprEqn) -> Sequence[Atom] | None:
         """f(broadcast(x), broadcast(y)) is broadcast(f(x, y)), and the same for reshapes."""

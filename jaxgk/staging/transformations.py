@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
@@ -36,16 +36,23 @@ def _noting_moves(results: list[Any], is_moved: list[bool]) -> list[Any]:
     return list(identity(*results))
 
 
-def _is_better_recomputed(jaxpr: Any, residuals: list[Any], options: Options) -> bool:
+def _has_scan(jaxpr: Any) -> bool:
+    return any(e.primitive.name == "scan" or any(map(_has_scan, jaxprs_in_params(e.params))) for e in jaxpr.eqns)
+
+
+def _is_better_recomputed(jaxpr: Any, residuals: list[Any], may_be_forward: bool, options: Options) -> bool:
     """Whether the linear part should start again from the arguments, so that it can fuse and tile with the rest."""
     if jaxpr.effects or not all(isinstance(n, int) for x in residuals for n in x.shape):
         return False
     program, total = Program.of(jaxpr), sum(x.size * x.dtype.itemsize for x in residuals)
     extra = total - sum(map(nbytes, program.inputs))
+    is_large = extra > max(total / 2, 8 * cost.CACHE_BYTES)
+    if is_large and may_be_forward and _has_scan(jaxpr):  # forward mode needs no history of a scan at all
+        return True
     if options.memory_limit is not None:
         return extra > options.memory_limit / 2
     is_on_cpu = (options.target or jax.default_backend()) == "cpu"
-    return is_on_cpu and extra > max(total / 2, 8 * cost.CACHE_BYTES) and work.of_jaxpr(jaxpr) < cost.keeping(extra)
+    return is_on_cpu and is_large and work.of_jaxpr(jaxpr) < cost.keeping(extra)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[list, list]:
@@ -53,22 +60,19 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **param
     is_active = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     is_moved: list[bool] = []
 
-    def linearized() -> Any:
-        def function(*active: Any) -> list[Any]:
-            return _noting_moves(evaluate(jaxpr, *_merged(is_active, active, primals)), is_moved)
+    active, moves = (tuple(itertools.compress(values, is_active)) for values in (primals, tangents))
 
-        return jax.linearize(function, *itertools.compress(primals, is_active))
+    def function(*active: Any) -> list[Any]:
+        return _noting_moves(evaluate(jaxpr, *_merged(is_active, active, primals)), is_moved)
 
-    def moves(linear: Any) -> list[Any]:
-        return list(itertools.compress(linear(*itertools.compress(tangents, is_active)), is_moved))
-
-    traced, structure = jax.make_jaxpr(linearized, return_shape=True)()
-    if _is_better_recomputed(jaxpr, jax.tree.leaves(structure[1]), params["options"]):
+    traced, structure = jax.make_jaxpr(lambda: jax.linearize(function, *active), return_shape=True)()
+    may_be_forward = not any(isinstance(move, pe.JaxprTracer) for move in moves)
+    if _is_better_recomputed(jaxpr, jax.tree.leaves(structure[1]), may_be_forward, params["options"]):
         results = optimized_p.bind(*primals, jaxpr=jaxpr, **params)
-        moved = staged(lambda: moves(linearized()[1]), **params)
+        moved = staged(lambda: list(itertools.compress(jax.jvp(function, active, moves)[1], is_moved)), **params)
     else:
         results, linear = jax.tree.unflatten(jax.tree.structure(structure), bind_traced(traced, **params))
-        moved = staged(lambda: moves(linear), **params)
+        moved = staged(lambda: list(itertools.compress(linear(*moves), is_moved)), **params)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     return results, _merged(is_moved, moved, zeros) if is_moved else zeros
 

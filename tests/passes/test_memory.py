@@ -162,3 +162,28 @@ def test_limit_holds_in_the_h100_compile(name):
     limit = devices.compile_for_h100(jax.jit(function), *args).memory_analysis().temp_size_in_bytes // 8
     compiled = devices.compile_for_h100(jaxgk.optimize(function, memory_limit=limit), *args)
     assert compiled.memory_analysis().temp_size_in_bytes <= limit
+
+
+def test_keys_and_constants_pass_through_checkpoints_and_segments():
+    table = normal(256)
+    shift = jax.jit(lambda x: x + table)
+
+    def loss(weights, x, key):
+        for weight in weights:
+            key, used = jax.random.split(key)
+            h = jnp.where(jax.random.bits(used, x.shape, "uint32") % 4 > 0, x @ weight, 0)
+            x = jnp.tanh((h - h.mean(0)) / h.std(0))
+        return lax.scan(lambda x, _: (jnp.sin(shift(x)), None), x, length=40)[0].sum()
+
+    gradient, args = (
+        jax.grad(loss),
+        ([normal(256, 256, seed=n) / 16 for n in range(9)], normal(1024, 256), jax.random.key(0)),
+    )
+    with pytest.raises(jaxgk.MemoryLimitError) as caught:
+        jaxgk.explain(gradient, memory_limit=1)(*args)
+    limit = caught.value.least_bytes * 5 // 4
+    assert equations(jaxgk.explain(gradient, memory_limit=limit)(*args), "after")
+    for got, expected in zip(
+        jaxgk.optimize(gradient, memory_limit=limit)(*args), jax.jit(gradient)(*args), strict=True
+    ):
+        assert np.linalg.norm(got - expected) < 1e-3 * np.linalg.norm(expected)

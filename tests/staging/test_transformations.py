@@ -73,3 +73,27 @@ def test_named_residuals_obey_a_checkpoint_policy():
         )
 
     assert saved(jaxgk.optimize(layer)) == saved(jax.jit(layer))
+
+
+def test_forward_mode_keeps_no_history_of_a_scan():
+    def rollout(x, w):
+        return jax.lax.scan(lambda x, _: (jnp.tanh(x @ w), None), x, length=200)[0]
+
+    def pushed(f):
+        return jax.jit(lambda x, w: jax.jvp(f, (x, w), (x, w)))
+
+    args = normal(256, 256), normal(256, 256) / 20
+    ours = pushed(jaxgk.optimize(rollout)).lower(*args).compile()
+    assert ours.memory_analysis().temp_size_in_bytes < 20 * args[0].nbytes
+    assert_close(ours(*args), pushed(rollout)(*args), 1e-3)
+
+
+def test_recomputed_backward_half_keeps_a_custom_gradient():
+    clipped = jax.custom_vjp(jnp.tanh)
+    clipped.defvjp(lambda x: (jnp.tanh(x), x), lambda x, cotangent: (cotangent * x,))
+
+    def loss(x, w):
+        return clipped(x @ w).sum()
+
+    args = normal(3000, 16), normal(16, 1000)
+    assert_close(jax.grad(jaxgk.optimize(loss))(*args), jax.grad(loss)(*args), 1e-3)

@@ -144,6 +144,11 @@ def emit(b: Builder, node: Expr, args: list[Value]) -> Value:
             return b.cast("fpext", b.cast("fptrunc", x, F16), F32)
         case "narrow":
             return _round_to_bfloat16(b, x, not _is_bfloat16_arithmetic(node.args[0]))
+        case "scale" if b.has_avx512 and args[1].lanes == x.lanes == 64 // x.dtype.itemsize:
+            name = f"@llvm.x86.avx512.mask.scalef.p{'s' if x.dtype == F32 else 'd'}.512"
+            return b.pure(f"call {x.type} {name}({x}, {args[1]}, {x}, i{x.lanes} -1, i32 4)", x.dtype, x.lanes)
+        case "scale":
+            return args[2]
         case "libm":
             return _libm(b, node.attr, args)
         case "libm_where":

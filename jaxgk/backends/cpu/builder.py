@@ -48,7 +48,8 @@ def sequence(values: Sequence[int], dtype: np.dtype = I32) -> Value:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, has_avx512: bool = False) -> None:
+        self.has_avx512 = has_avx512
         self.declarations: set[str] = set()
         self._entry: list[str] = []
         self._lines: list[str] = []

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from jaxgk.backends.cpu import arithmetic
+from jaxgk.backends.cpu import arithmetic, prefetch
 from jaxgk.backends.cpu.builder import Value, constant, sequence
 from jaxgk.backends.cpu.schedule import Loop, Schedule, is_rounded_sum
 from jaxgk.backends.cpu.values import Point, Position, Scope, adjacent_runs
@@ -39,7 +39,8 @@ class _Nest:
         self.b, self.schedule = scope.b, schedule
         self.lanes = schedule.lanes if schedule.vector else 0
         stage = nest.transform(stage, elementary.expand)
-        self.nodes = walk(nest.roots(stage))
+        self.prefetches = prefetch.of(stage, schedule)
+        self.nodes = walk([*(entry.offset for entry in self.prefetches), *nest.roots(stage)])
         loads = (node for node in self.nodes if node.op == "load" and schedule.vector in node.axes)
         runs = adjacent_runs(loads, lambda node: ((node.attr, node.args[1]), node.args[0]))
         self.load_runs: dict[Expr, list[Expr]] = {
@@ -63,6 +64,13 @@ class _Nest:
 
     def emit(self, scope: Scope, level: int, ranges: dict[Index, Range]) -> None:
         scope.evaluate(self.nodes, self.load_runs)
+        outer = scope.positions.keys() - {
+            loop.axis for loop in self.schedule.loops[level - 1 : level] if not loop.strip
+        }
+        for buffer, offset, lines in self.prefetches:
+            if offset.axes <= scope.positions.keys() and not offset.axes <= outer:
+                for point in scope.points(offset.axes):
+                    scope.memory.prefetch(buffer, scope.address(offset, point), lines)
         if level == len(self.schedule.loops):
             self._body(scope)
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgk.backends.cpu import arithmetic
 from jaxgk.backends.cpu.builder import Builder, Value, constant, mangled, sequence, type_name
-from jaxgk.backends.cpu.schedule import MAX_STRIDE
+from jaxgk.backends.cpu.schedule import LINE_BYTES, MAX_STRIDE
 from jaxgk.ir.expr import BOOL, I32, I64, held_as
 from jaxgk.ir.index import Buffer
 
@@ -41,6 +41,11 @@ class Memory:
         if lanes:
             total = b.binary("add", total, sequence([lane * address.stride for lane in range(lanes)], dtype))
         return b.binary("add", total, arithmetic.convert(b, address.irregular, dtype)) if address.irregular else total
+
+    def prefetch(self, buffer: Buffer, address: Address, lines: int) -> None:
+        for line in range(lines):
+            pointer = self.pointer(buffer, address, line * LINE_BYTES // buffer.dtype.itemsize)
+            self._b.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
 
     def _load(self, pointer: str, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
         if mask is None:

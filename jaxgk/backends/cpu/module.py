@@ -20,7 +20,7 @@ _TASK, _TASKS = Value("%task", I64), Value("%tasks", I64)
 
 class _PhaseWriter:
     def __init__(self, phase: Phase, arguments: list[Buffer], host: Host) -> None:
-        self.phase, self.host, self.b = phase, host, Builder()
+        self.phase, self.host, self.b = phase, host, Builder(host.has("avx512f"))
         self._pointers = {}
         for number, buffer in enumerate(arguments):
             self._pointers[buffer.name] = self.b.named(
@@ -63,6 +63,11 @@ class _PhaseWriter:
         b, phase, owner = self.b, self.phase, self.phase.owner
         assert owner is not None
         low, high = self._share(owner.extent)
+        for position in range(0, phase.chosen.size, 8):  # prefetches read past the slots that are filled
+            b.store(
+                b.pointer(self._pointer(phase.chosen), I64, constant(position)),
+                constant(0, I64, min(8, phase.chosen.size - position)),
+            )
         next_row, filled = b.variable(constant(0)), b.variable(constant(0))
         blocks = b.label()
         with b.when(b.binary("icmp slt", b.get(next_row), phase.count), blocks):

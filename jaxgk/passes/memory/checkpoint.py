@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import cost
+from jaxgk.ir.expr import DTYPES
 from jaxgk.ir.program import Program, nbytes, needed_for, producers, splice_call, variables
 from jaxgk.ir.rules import VIEWS
 from jaxgk.ir.tie import after
@@ -85,7 +86,7 @@ def checkpoint(program: Program, stored: Collection[Var], context: Context) -> P
         """What is kept passes through a tie, or XLA would merge its users with the originals."""
         if not isinstance(atom, Var) or atom in made:
             return again.get(atom, atom) if isinstance(atom, Var) else atom
-        if (piece, atom) not in tied and ties[piece] and nbytes(atom) >= large:
+        if (piece, atom) not in tied and ties[piece] and nbytes(atom) >= large and atom.aval.dtype in DTYPES:
             tied[piece, atom] = Var(atom.aval)
             eqns.extend(splice_call(after, [atom, *ties[piece]], tied[piece, atom], origin))
         return tied.get((piece, atom), atom)
@@ -102,6 +103,8 @@ def checkpoint(program: Program, stored: Collection[Var], context: Context) -> P
             eqns.append(source.replace(invars=invars, outvars=outvars))
         eqns.append(eqn.replace(invars=[again.get(a, a) if isinstance(a, Var) else a for a in eqn.invars]))
         recent = recent[-4 * MAX_TIES :] + [
-            var for var in eqn.outvars if var in stored and eqn.primitive.name not in VIEWS and nbytes(var)
+            var
+            for var in eqn.outvars
+            if var in stored and eqn.primitive.name not in VIEWS and nbytes(var) and var.aval.dtype in DTYPES
         ]
     return program.with_eqns(eqns).pruned()

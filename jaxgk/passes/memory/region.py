@@ -11,6 +11,8 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 
+import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import axes, cost, work
@@ -37,7 +39,7 @@ class Graph:
     def is_compared(self, var: Var) -> bool:
         """Whether the exact bits of a value matter, as they do to the gradient of a maximum."""
         readers = (self.eqns[number] for number, _ in self.readers.get(var, ()))
-        is_float = var.aval.dtype.kind not in "biu"
+        is_float = jax.dtypes.issubdtype(var.aval.dtype, np.inexact)
         return is_float and any(e.primitive.name in ("eq", "ne") and len(variables(e.invars)) == 2 for e in readers)
 
 
