@@ -96,6 +96,21 @@ def without_refs(function: Callable[..., list], *args: Any) -> list:
     return jax.core.eval_jaxpr(pure.jaxpr, pure.consts, *args)
 
 
+def random_bits(key: Any, *, bit_width: int, shape: tuple[int, ...]) -> Any:
+    """What JAX lowers these to, as are the next two."""
+    return key.dtype._impl.random_bits(jax.random.key_data(key), bit_width, shape)
+
+
+def threefry(*words: Any) -> Any:
+    return importlib.import_module("jax._src.random.threefry2x32")._threefry2x32_lowering(
+        *words, use_rolled_loops=False
+    )
+
+
+def erf_inv(x: Any) -> Any:
+    return importlib.import_module("jax._src.pallas.utils").erf_inv_lowering_helper(x)
+
+
 def sparse_expansion(name: str) -> Callable[..., Any] | None:
     """JAX's own version of a sparse product in gathers and segment sums, which it otherwise keeps for lowering."""
     if name not in ("bcoo_dot_general", "bcoo_dot_general_sampled", "bcsr_dot_general"):

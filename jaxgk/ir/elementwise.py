@@ -42,6 +42,8 @@ def _quotient_or_rest(op: str, a: Expr, b: Expr) -> Expr:
 
 def _shift(op: str, kind: str, x: Expr, count: Expr) -> Expr:
     bits = 8 * x.dtype.itemsize
+    if count.constant in range(bits):
+        return bitcast(apply(op, _signed_as(x, kind), count.constant), x.dtype)
     count = _signed_as(count, "u")
     shifted = bitcast(apply(op, _signed_as(x, kind), _signed_as(apply("min", count, bits - 1), kind)), x.dtype)
     return shifted if kind == "i" else select(count < bits, shifted, 0)

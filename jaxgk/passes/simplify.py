@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.ir import compat, registry, storage
+from jaxgk.ir import storage
 from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_collides, updates_of
 from jaxgk.ir.calls import Inliner, is_identity
 from jaxgk.ir.elementwise import ELEMENTWISE
@@ -30,6 +30,7 @@ from jaxgk.ir.program import (
 )
 from jaxgk.ir.rules import RULES
 from jaxgk.passes.context import Context
+from jaxgk.passes.expansions import expansion
 
 _SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
@@ -99,13 +100,11 @@ class _Simplifier(Inliner):
         name = eqn.primitive.name
         if is_identity(eqn):
             return eqn.invars
-        expansion = compat.sparse_expansion(name)
-        if eqn.primitive in registry.EXPANSIONS and not eqn.effects and self.context.admits_registered(name):
-            expansion = registry.EXPANSIONS[eqn.primitive]
-        if expansion is None:
-            self.eqns.append(eqn)
-            return eqn.outvars
-        piece = trace(functools.partial(expansion, **eqn.params), (atom.aval for atom in eqn.invars))
+        meaning = expansion(eqn, self.context)
+        if meaning is None:
+            return super().add(eqn, eqn)
+        with eqn.ctx.manager:
+            piece = trace(functools.partial(meaning, **eqn.params), (atom.aval for atom in eqn.invars))
         got, wanted = ([(a.aval.shape, a.aval.dtype.name) for a in atoms] for atoms in (piece.outputs, eqn.outvars))
         if got != wanted:
             raise TypeError(f"The function registered for {name} returns {got}, but the primitive returns {wanted}.")

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,3 +51,22 @@ def test_program_past_the_limit_is_refused_without_inlining_it():
         function = jax.jit(lambda x, f=function: f(f(x)))
     with pytest.raises(ValueError, match=f"accepts {pipeline.MAX_EQUATIONS:,}"):
         jaxgk.explain(function)(spec(4))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_random_bits_fuse_and_do_not_change(dtype):
+    def function(key):
+        return jax.random.bits(key, (99, 101), dtype), jax.random.bernoulli(key, 0.3, (99, 101)).sum(0)
+
+    with jax.enable_x64(dtype == "uint64"):
+        key = jax.random.key(3)
+        assert not equations(jaxgk.explain(function)(key), "random_bits")
+        chex.assert_trees_all_equal(run_kernels(function, key), jax.jit(function)(key))
+
+
+def test_normal_samples_fuse():
+    def function(key):
+        return jax.random.normal(key, (100_001,))
+
+    assert not equations(jaxgk.explain(function)(jax.random.key(0)), "erf_inv")
+    assert_close(run_kernels(function, jax.random.key(0)), jax.jit(function)(jax.random.key(0)))

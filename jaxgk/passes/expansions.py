@@ -1,0 +1,43 @@
+"""Primitives that can be said in others which have index rules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxgk.ir import compat, registry
+from jaxgk.ir.expr import F32, F64
+from jaxgk.ir.program import shape, size
+from jaxgk.passes.context import Context
+from jaxgk.passes.gain import SMALLEST
+
+
+def _counters(*, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
+    """The high and the low word of each element's position."""
+    return [lax.full(shape, 0, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)]
+
+
+def _for_sampling(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """Threefry hashes each element's position, so its bits can be made wherever they are needed."""
+    name = eqn.primitive.name
+    if name == "random_bits":
+        key = eqn.invars[0]
+        return compat.random_bits if str(key.aval.dtype) == "key<fry>" and not shape(key) else None
+    if name == "erf_inv":
+        return compat.erf_inv if eqn.outvars[0].aval.dtype in (F32, F64) else None
+    return {"iota_2x32_shape": _counters, "threefry2x32": compat.threefry}.get(name)
+
+
+def expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
+    """A function of the equation's operands and parameters that computes its results, if that is better."""
+    name = eqn.primitive.name
+    if eqn.primitive in registry.EXPANSIONS:
+        return registry.EXPANSIONS[eqn.primitive] if not eqn.effects and context.admits_registered(name) else None
+    sampling = _for_sampling(eqn) if context.target.name == "cpu" and not context.no_kernels else None
+    if sampling and SMALLEST <= size(eqn.outvars[0]) < 2**31:
+        return sampling
+    return compat.sparse_expansion(name)
