@@ -96,9 +96,10 @@ def without_refs(function: Callable[..., list], *args: Any) -> list:
     return jax.core.eval_jaxpr(pure.jaxpr, pure.consts, *args)
 
 
-def random_bits(key: Any, *, bit_width: int, shape: tuple[int, ...]) -> Any:
-    """What JAX lowers these to, as are the next two."""
-    return key.dtype._impl.random_bits(jax.random.key_data(key), bit_width, shape)
+def random_bits(keys: Any, **params: Any) -> Any:
+    """What JAX lowers it to, as with the next two."""
+    prng = importlib.import_module("jax._src.random.prng")
+    return prng.random_bits_impl_base(keys.dtype._impl, jax.random.key_data(keys), keys.ndim, **params)
 
 
 def threefry(*words: Any) -> Any:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxgk.ir import compat, registry
 from jaxgk.ir.expr import F32, F64
-from jaxgk.ir.program import shape, size
+from jaxgk.ir.program import size
 from jaxgk.passes.context import Context
 from jaxgk.passes.gain import SMALLEST
 
@@ -25,11 +25,12 @@ def _for_sampling(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """Threefry hashes each element's position, so its bits can be made wherever they are needed."""
     name = eqn.primitive.name
     if name == "random_bits":
-        key = eqn.invars[0]
-        return compat.random_bits if str(key.aval.dtype) == "key<fry>" and not shape(key) else None
+        return compat.random_bits if str(eqn.invars[0].aval.dtype) == "key<fry>" else None
+    if name == "iota_2x32_shape":
+        return _counters if all(value is None for key, value in eqn.params.items() if key != "shape") else None
     if name == "erf_inv":
         return compat.erf_inv if eqn.outvars[0].aval.dtype in (F32, F64) else None
-    return {"iota_2x32_shape": _counters, "threefry2x32": compat.threefry}.get(name)
+    return compat.threefry if name == "threefry2x32" else None
 
 
 def expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
