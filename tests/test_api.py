@@ -81,3 +81,11 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 assert before.items() <= jax.config.values.items()
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_named_scopes_reach_the_profile():
+    def function(x):
+        with jax.named_scope("outer_block"):
+            return jax.jit(jax.named_call(centre, name="inner_block"))(x)
+
+    assert "outer_block/inner_block" in jaxgk.optimize(function).lower(X).compile().as_text()

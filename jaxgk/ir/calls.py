@@ -59,22 +59,28 @@ class Inliner:
         self.eqns.append(eqn)
         return eqn.outvars
 
-    def inline(self, program: Program, operands: Sequence[Atom], origin: JaxprEqn | None = None) -> list[Atom]:
-        """Adds a program's equations. They take the source line of any `origin`."""
+    def inline(
+        self, program: Program, operands: Sequence[Atom], call: JaxprEqn | None = None, has_lines: bool = False
+    ) -> list[Atom]:
+        """Adds a program's equations in the named scope of any `call`, and with its source line unless they have lines."""
         names: dict[Var, Atom] = dict(zip(program.inputs, operands, strict=True))
         for var, value in program.constants.items():
             names[var] = self._by_value.setdefault(id(value), self.variable(var))
             self.constants[names[var]] = value
         for eqn in program.eqns:
             invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
+            source = eqn.source_info
+            if call is not None:
+                scope = call.source_info.name_stack + source.name_stack
+                source = (source if has_lines else call.source_info).replace(name_stack=scope)
+            copy = eqn.replace(invars=invars, outvars=[self.variable(var) for var in eqn.outvars], source_info=source)
             if body := callee(eqn):
                 # JAX traces its own functions once, so their equations carry the line of whoever called first.
-                results: Sequence[Atom] = self.inline(body, invars, origin or (eqn if compat.is_jax_own(eqn) else None))
-            else:
-                outvars = [self.variable(var) for var in eqn.outvars]
-                results = self.add(
-                    eqn.replace(invars=invars, outvars=outvars, source_info=(origin or eqn).source_info), eqn
+                results: Sequence[Atom] = self.inline(
+                    body, invars, copy, (call is None or has_lines) and not compat.is_jax_own(eqn)
                 )
+            else:
+                results = self.add(copy, eqn)
             names.update(zip(eqn.outvars, results, strict=True))
         return [atom if isinstance(atom, Literal) else names[atom] for atom in program.outputs]
 

@@ -99,6 +99,7 @@ def without_refs(function: Callable[..., list], *args: Any) -> list:
 def random_bits(keys: Any, **params: Any) -> Any:
     """What JAX lowers it to, as with the next two."""
     prng = importlib.import_module("jax._src.random.prng")
+    params.pop("out_sharding", None)
     return prng.random_bits_impl_base(keys.dtype._impl, jax.random.key_data(keys), keys.ndim, **params)
 
 

@@ -92,7 +92,9 @@ class Kernel:
         aliases = tuple((inputs.index(operand), self.outputs.index(result)) for operand, result, _ in self.accumulators)
         params = {"jaxpr": compat.make_jaxpr({}, inputs, self.outputs, self.eqns), "name": name, "plan": _Plan(self)}
         params |= {"accumulators": aliases} if aliases else {}
-        last = self.eqns[-1]
+        last = max(
+            reversed(self.eqns), key=lambda eqn: len(eqn.source_info.name_stack)
+        )  # the most telling in a profile
         return new_jaxpr_eqn(inputs, list(self.outputs), kernel_p, params, no_effects, last.source_info, last.ctx)
 
     def clearing_its_own(self) -> Kernel:
