@@ -76,8 +76,10 @@ def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
     """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
     statement = over_one_row_joined(statement, span, cost.LANES)
     short: list[Index] = []
+    # Along an axis that picks one piece of a stack, each copy is left with that piece alone.
+    picking = {node.axes for node in walk(statement.roots) if node.op == "within" and node.attr == 1}
     for axis in reversed(statement.axes):
-        if axis.extent <= cost.SHORT and cost.points([axis, *short]) <= MAX_COPIES:
+        if (axis.extent <= cost.SHORT or axis.axes in picking) and cost.points([axis, *short]) <= MAX_COPIES:
             short.insert(0, axis)
     seen: Counter[int] = Counter()
     names = {}

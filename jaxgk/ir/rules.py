@@ -232,7 +232,7 @@ RULES: dict[str, Rule] = {
 }
 # Views compute nothing, so they are repeated wherever they are needed.
 VIEWS = frozenset({*_MAPPINGS, "iota"})
-MAX_PIECES = 8  # each element of a concatenation evaluates every piece
+MAX_PIECES = 8  # each element of a concatenation evaluates every piece, unless the axis is written out
 
 
 def refusal(eqn: JaxprEqn) -> str | None:
@@ -245,8 +245,10 @@ def refusal(eqn: JaxprEqn) -> str | None:
             return "has an empty operand or result"
     if name in elementwise.ELEMENTWISE:
         return elementwise.refusal(eqn, [aval.dtype for aval in avals])
-    if name in ("concatenate", "stack") and len(eqn.invars) > MAX_PIECES:
-        return f"joins more than {MAX_PIECES} pieces"
+    if name in ("concatenate", "stack"):
+        is_one_each = name == "stack" or shape(eqn.outvars[0])[eqn.params["dimension"]] == len(eqn.invars)
+        if len(eqn.invars) > (most := 2 * MAX_PIECES if is_one_each else MAX_PIECES):
+            return f"joins more than {most} pieces"
     mode: Any = eqn.params.get("mode")
     if mode == lax.GatherScatterMode.ONE_HOT:
         return "indexes in one-hot mode"

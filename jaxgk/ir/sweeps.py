@@ -34,11 +34,13 @@ class Sweep:
         return [buffer for buffer in dict.fromkeys(reads) if buffer not in self.rows.writes]
 
     def overwritable(self) -> Iterator[tuple[Buffer, Buffer]]:
-        """Inputs, each with an output that reads it last, and element for element."""
+        """Inputs, each with an output that reads it last, and element for element, or that scatters into it."""
         last = {buffer: definition for definition in self.definitions for buffer in definition.reads}
         for source, reader in last.items():
             offsets = {node.args[0] for node in reader.loads if node.attr == source}
-            if reader.combine is None and offsets == {reader.offset} and reader.buffer in self.outputs:
+            if (reader.start == source and not offsets) or (
+                reader.combine is None and offsets == {reader.offset} and reader.buffer in self.outputs
+            ):
                 yield source, reader.buffer
 
     def collides(self, definition: Definition) -> bool:

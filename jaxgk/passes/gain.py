@@ -17,8 +17,8 @@ SMALLEST = 4096  # elements
 CONTENDED = 32  # updates for each element of a scatter
 FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
 # XLA puts these in one loop with the elementwise work around them.
-_FUSED_BY_XLA = {*RULES, *WITHOUT_EXPRESSION}
-_FUSED_BY_XLA |= {"random_bits", "cumsum", "cumprod", "cummax", "cummin", "dynamic_update_slice", "reduce_window_sum"}
+FUSED_BY_XLA = {*RULES, *WITHOUT_EXPRESSION}
+FUSED_BY_XLA |= {"random_bits", "cumsum", "cumprod", "cummax", "cummin", "dynamic_update_slice", "reduce_window_sum"}
 
 
 def _no_gain_on_accelerator(sweep: Sweep, kernel: Kernel, shares_work: bool, target: Target) -> str | None:
@@ -60,7 +60,7 @@ class Judge:
         return f"computes fewer than {SMALLEST} elements, so a call would cost more than it saves"
 
     def _would_be_fused(self, eqn: JaxprEqn | None) -> bool:
-        return eqn is not None and eqn.primitive.name in _FUSED_BY_XLA and bool(self._context.refusal(eqn))
+        return eqn is not None and eqn.primitive.name in FUSED_BY_XLA and bool(self._context.refusal(eqn))
 
     def no_gain(self, sweep: Sweep, kernel: Kernel, shares_work: bool) -> str | None:
         """Why XLA should keep a sweep, or None. One that `shares_work` with another is sparing a temporary."""

@@ -52,10 +52,11 @@ def _pieces(cluster: Kernel, context: Context, recompute: storage.Recompute) -> 
         outputs = [definer.variables[buffer] for buffer in sweep.outputs]
         eqns = needed_for(outputs, definer.made, lambda var: definer.is_loaded(var) and var not in own)
         colliding = frozenset(definer.variables[d.buffer] for d in sweep.definitions if sweep.collides(d))
+        scattered = {definition.buffer for definition in sweep.definitions if definition.start is not None}
         in_place = frozenset(
             (definer.variables[a], definer.variables[b])
             for a, b in sweep.overwritable()
-            if context.target.name == "cpu"
+            if context.target.name == "cpu" or b in scattered
         )
         kernel = Kernel(
             sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), outputs, colliding=colliding, in_place=in_place

@@ -26,7 +26,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize(("outer", "inner"), itertools.product(TRANSFORMS, repeat=2))
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.product(TRANSFORMS, repeat=2)))
 def test_nesting_agrees_and_keeps_the_kernels(outer, inner):
     def nested(f):
         return jax.jit(TRANSFORMS[outer](TRANSFORMS[inner](f)))

@@ -16,7 +16,7 @@ from jaxgk.ir.expr import F32, TRUE, Expr, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.nest import Statement
 
-MAX_STRIDE = 8  # up to which a strided vector is whole loads and shuffles, and not a gather
+MAX_STRIDE = 12  # up to which a strided vector is whole loads and shuffles, and not a gather
 MAX_BODY = 320  # operations in an unrolled loop body
 LATENCY = 10  # of one step of an accumulator, in operations that could have run meanwhile
 LINE_BYTES = 64

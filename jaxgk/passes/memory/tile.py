@@ -12,6 +12,7 @@ from jaxgk.ir.liveness import Temporary
 from jaxgk.ir.program import Program, nbytes, shape
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context
+from jaxgk.passes.gain import FRESH_BYTES, FUSED_BY_XLA
 from jaxgk.passes.memory import region as regions
 from jaxgk.passes.memory import tile_loops
 from jaxgk.passes.memory.region import Graph, Region
@@ -71,6 +72,10 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
     saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
     steps = min(region.count, -(-live // wanted))
     if thrift.tile_bytes is None:
+        # Kernels already work in blocks that fit the cache, and what passes between them only hurts in fresh pages.
+        members = (graph.eqns[number] for loop in region.loops for number in loop.members)
+        if live < FRESH_BYTES and not any(context.refusal(e) and e.primitive.name not in FUSED_BY_XLA for e in members):
+            return None
         steps = min(steps, int(min(STEP_OVERHEAD * total, saved / 2) / max(each_step, 1)))
     if steps < 2 or live / steps + held > 0.75 * _most_live(all_spared, stored):
         return None
