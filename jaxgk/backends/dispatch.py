@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxgk.backends.cpu import call as cpu
 from jaxgk.backends.cpu import host
 from jaxgk.backends.gpu import call as gpu
 from jaxgk.backends.tpu import call as tpu
-from jaxgk.ir import liveness, sweeps
+from jaxgk.ir import compat, liveness, sweeps
 from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Program, carries, map_bodies, trace
 from jaxgk.ir.targets import TARGETS
@@ -40,11 +41,13 @@ def _run(whole: Kernel, number: int, reusable: list[tuple[Var, Var]], options: O
     buffer = plan.definer.buffer
     arrays = {buffer(var): values[var] for var in kernel.inputs}
     arrays |= {buffer(result): values[operand] for operand, result, fill in whole.accumulators if fill is not None}
-    pairs = [(buffer(a), buffer(b)) for a, b in reusable if a in kernel.inputs and len(plan.sweeps) == 1]
+    pairs = [(buffer(a), buffer(b)) for a, b in reusable if a in kernel.inputs]
+    readers = Counter(source for sweep in plan.sweeps for source in sweep.inputs)
     for sweep in plan.sweeps:
         avals = [plan.definer.variables[output].aval for output in sweep.outputs]
         if kernel.backend == "cpu":
-            results = cpu.run(sweep, arrays, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals], pairs)
+            own = [(a, b) for a, b in pairs if readers[a] == 1 and a in sweep.inputs and b in sweep.outputs]
+            results = cpu.run(sweep, arrays, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals], own)
         else:
             results = _ACCELERATORS[kernel.backend].run(sweep, arrays, options)
         arrays |= {b: result.reshape(aval.shape) for b, result, aval in zip(sweep.outputs, results, avals, strict=True)}
@@ -67,9 +70,19 @@ def expand(program: Program, options: Options) -> Program:
             ).to_jaxpr()
         return eqn.replace(params={"jaxpr": known[key]}, effects=known[key].effects)
 
-    def visit(body: Program, holder: JaxprEqn | None = None) -> Program:
-        reusable = liveness.reusable(body, carries(holder, body) if holder else {})
-        eqns = (expanded(eqn, reusable[n]) if is_kernel(eqn) else eqn for n, eqn in enumerate(body.eqns))
-        return map_bodies(body.with_eqns(eqns), visit)
+    def visit(body: Program, owned: dict[Var, Any]) -> Program:
+        """`owned` has the inputs that the body may overwrite, each with its next value if it is a carry."""
+        free = dict(zip(map(id, body.eqns), liveness.dying(body, owned), strict=True))
 
-    return visit(program)
+        def visit_inner(inner: Program, holder: JaxprEqn) -> Program:
+            if not compat.has_only_arrays(inner.inputs, inner.eqns):
+                return inner
+            if holder.primitive.name != "cond":
+                return visit(inner, carries(holder, inner))
+            passed = zip(inner.inputs, holder.invars[1:], strict=True)
+            return visit(inner, {var: None for var, atom in passed if any(atom is dead for dead in free[id(holder)])})
+
+        eqns = (expanded(e, liveness.reusable(e, free[id(e)], owned)) if is_kernel(e) else e for e in body.eqns)
+        return map_bodies(body.with_eqns(eqns), visit_inner)
+
+    return visit(program, {})

@@ -1,6 +1,7 @@
 """How much working memory a program holds at each equation, if it runs in order. Arguments and results are free."""
 
 import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jax.core import ShapedArray
@@ -23,7 +24,7 @@ class Temporary(NamedTuple):
     last: int
 
 
-def _in_place(eqn: JaxprEqn, free: list[tuple[Var, Var]], made: dict[Var, JaxprEqn]) -> dict[Var, Atom]:
+def _in_place(eqn: JaxprEqn, free: list[Var], made: dict[Var, JaxprEqn]) -> dict[Var, Atom]:
     """The results that are in an operand's buffer."""
     name = eqn.primitive.name
     if name in _FREE or name == "dynamic_update_slice":
@@ -39,7 +40,7 @@ def _in_place(eqn: JaxprEqn, free: list[tuple[Var, Var]], made: dict[Var, JaxprE
     if not is_kernel(eqn):
         return {}
     found = {result: operand for operand, result, _ in Kernel.of(eqn).accumulators}
-    for operand, result in free:
+    for operand, result in reusable(eqn, free, {}):
         if (operand, result) in Kernel.of(eqn).in_place and operand not in found.values():
             found.setdefault(result, operand)
     return found
@@ -49,7 +50,7 @@ def temporaries(program: Program) -> list[Temporary]:
     owner: dict[Var, Var | None] = {}  # whose buffer each variable is in
     spans: dict[Var | None, Temporary] = {}
     made = producers(program.eqns)
-    for position, (eqn, free) in enumerate(zip(program.eqns, reusable(program, {}), strict=True)):
+    for position, (eqn, free) in enumerate(zip(program.eqns, dying(program, ()), strict=True)):
         for var in variables(eqn.invars):
             if (buffer := owner.get(var, var)) in spans:
                 spans[buffer] = spans[buffer]._replace(last=position)
@@ -61,9 +62,10 @@ def temporaries(program: Program) -> list[Temporary]:
     return [span for var, span in spans.items() if var not in results]
 
 
-def reusable(program: Program, carried: dict[Var, Atom]) -> list[list[tuple[Var, Var]]]:
-    """For each equation, the operands whose buffers are certainly free afterwards, with results that would fit them.
+def dying(program: Program, owned: Collection[Var]) -> list[list[Var]]:
+    """For each kernel and conditional, the operands whose buffers are certainly free afterwards.
 
+    Of the program's inputs, only the `owned` can be.
     XLA orders equations by their data alone, so any other reader has to be one that this equation waits for.
     """
     made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
@@ -73,20 +75,24 @@ def reusable(program: Program, carried: dict[Var, Atom]) -> list[list[tuple[Var,
             var = made[var].invars[0]
             if isinstance(var, Literal) or len(readers[var]) > 1 or var in results:
                 return False
-        return var in carried or (var in made and made[var].primitive.name not in _FREE)
+        return var in owned or (var in made and made[var].primitive.name not in _FREE)
 
-    def pairs(eqn: JaxprEqn) -> list[tuple[Var, Var]]:
+    def free(eqn: JaxprEqn) -> list[Var]:
         near = [made[var] for var in variables(eqn.invars) if var in made]
         earlier = {id(e) for e in (eqn, *near, *(made[v] for e in near for v in variables(e.invars) if v in made))}
-        free = [
+        return [
             v
             for v in variables(eqn.invars)
             if v not in results and is_own(v) and all(id(e) in earlier for e in readers[v])
         ]
-        fitting = [(a, b) for a in free for b in eqn.outvars if (shape(a), a.aval.dtype) == (shape(b), b.aval.dtype)]
-        return sorted(fitting, key=lambda pair: carried.get(pair[0]) is not pair[1])
 
-    return [pairs(eqn) if is_kernel(eqn) else [] for eqn in program.eqns]
+    return [free(eqn) if is_kernel(eqn) or eqn.primitive.name == "cond" else [] for eqn in program.eqns]
+
+
+def reusable(eqn: JaxprEqn, free: list[Var], carried: dict[Var, Atom]) -> list[tuple[Var, Var]]:
+    """Free operands with the results that would fit them. A carry comes first with its own next value."""
+    fitting = [(a, b) for a in free for b in eqn.outvars if (shape(a), a.aval.dtype) == (shape(b), b.aval.dtype)]
+    return sorted(fitting, key=lambda pair: carried.get(pair[0]) is not pair[1])
 
 
 def own_profile(program: Program) -> list[int]:

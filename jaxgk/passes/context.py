@@ -6,7 +6,7 @@ from collections.abc import Callable
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import accumulations
-from jaxgk.ir.program import Atom
+from jaxgk.ir.program import Atom, size
 from jaxgk.ir.rules import PLANES
 from jaxgk.ir.sweeps import Sweep
 from jaxgk.ir.targets import USER_DEFINED, Target
@@ -64,6 +64,13 @@ class Context:
             return "has complex elements"
         if reason := accumulations.refusal(eqn) or self.table_refusal(name):
             return reason
+        is_assignment = accumulations.SCATTERS.get(name) == "set" and self.in_loop and not self.tile_depth
+        if (
+            is_assignment
+            and self.options.backend == "auto"
+            and size(eqn.outvars[0]) >= 4 * size(accumulations.updates_of(eqn))
+        ):
+            return "sets a small part of a loop's buffer, which a kernel that also reads it would have to copy"
         is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only
         if name == "dot_general" and not (
             self.target.wide_products or is_asked_for or min(accumulations.sides(eqn)) <= accumulations.THIN
