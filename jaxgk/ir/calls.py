@@ -62,7 +62,7 @@ class Inliner:
     def inline(
         self, program: Program, operands: Sequence[Atom], call: JaxprEqn | None = None, has_lines: bool = False
     ) -> list[Atom]:
-        """Adds a program's equations in the named scope of any `call`, and with its source line unless they have lines."""
+        """Adds a program's equations in the scope of any `call`, and with its source line unless they have lines."""
         names: dict[Var, Atom] = dict(zip(program.inputs, operands, strict=True))
         for var, value in program.constants.items():
             names[var] = self._by_value.setdefault(id(value), self.variable(var))

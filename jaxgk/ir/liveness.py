@@ -7,14 +7,12 @@ from typing import NamedTuple
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.ir import compat
 from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Atom, Program, bodies, nbytes, producers, shape, users, variables
 
 # XLA reads these through their operand instead of storing them.
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "after")
 MAX_WORKSPACE = 16 * 2**20
-_EMPTY = ("empty", "empty2")
 
 
 class Temporary(NamedTuple):
@@ -24,19 +22,11 @@ class Temporary(NamedTuple):
     last: int
 
 
-def _in_place(eqn: JaxprEqn, free: list[Var], made: dict[Var, JaxprEqn]) -> dict[Var, Atom]:
+def _in_place(eqn: JaxprEqn, free: list[Var]) -> dict[Var, Atom]:
     """The results that are in an operand's buffer."""
     name = eqn.primitive.name
     if name in _FREE or name == "dynamic_update_slice":
         return dict(zip(eqn.outvars, eqn.invars, strict=False))
-    if name == "scan":
-        starts = eqn.invars[compat.scan_counts(eqn)[0] :][: compat.scan_counts(eqn)[1]]
-        pairs = zip(eqn.outvars, starts, strict=False)
-        return {
-            end: start
-            for end, start in pairs
-            if isinstance(start, Var) and start in made and made[start].primitive.name in _EMPTY
-        }
     if not is_kernel(eqn):
         return {}
     found = {result: operand for operand, result, _ in Kernel.of(eqn).accumulators}
@@ -49,12 +39,11 @@ def _in_place(eqn: JaxprEqn, free: list[Var], made: dict[Var, JaxprEqn]) -> dict
 def temporaries(program: Program) -> list[Temporary]:
     owner: dict[Var, Var | None] = {}  # whose buffer each variable is in
     spans: dict[Var | None, Temporary] = {}
-    made = producers(program.eqns)
     for position, (eqn, free) in enumerate(zip(program.eqns, dying(program, ()), strict=True)):
         for var in variables(eqn.invars):
             if (buffer := owner.get(var, var)) in spans:
                 spans[buffer] = spans[buffer]._replace(last=position)
-        for result, operand in _in_place(eqn, free, made).items():
+        for result, operand in _in_place(eqn, free).items():
             owner[result] = owner.get(operand, operand) if isinstance(operand, Var) else None
         arrays = (var for var in eqn.outvars if var not in owner and isinstance(var.aval, ShapedArray))
         spans.update({var: Temporary(var, eqn, position, position) for var in arrays if eqn.primitive.name != "iota"})

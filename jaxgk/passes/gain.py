@@ -43,11 +43,6 @@ class Judge:
     def __init__(self, program: Program, context: Context) -> None:
         eqns = [inner for eqn in program.eqns for inner in (Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn])]
         self._made, self._readers, self._context = producers(eqns), users(eqns), context
-        self._carried: dict[Var, Var | None] = {}  # next values of carries, with the carry if nothing rearranges them
-        for carry, value in context.carries.items():
-            while isinstance(value, Var) and value in self._made and self._made[value].primitive.name == "transpose":
-                carry, value = None, self._made[value].invars[0]
-            self._carried.update({value: carry} if isinstance(value, Var) else {})
         self._sliced: set[Var] = set()  # what a scan reads from, or writes to, its stacked arrays
         if context.holder and context.holder.primitive.name == "scan":
             constants, carried = compat.scan_counts(context.holder)
@@ -89,8 +84,6 @@ class Judge:
             var for var in free_variables(eqns) if var in self._sliced or self._would_be_fused(self._made.get(var))
         ]
         stored += [var for var in outputs if var in self._sliced or any(map(self._would_be_fused, self._readers[var]))]
-        # It also updates a carry in place, in the layout that suits it, where a call may need a copy.
-        stored += [var for var in outputs if var in self._carried and (self._carried[var], var) not in kernel.in_place]
         loss = sum(cost.keeping(nbytes(var)) + 2 * nbytes(var) for var in stored)
         gain = sum(definition.arithmetic for definition in sweep.definitions) / 2
         gain += sum(cost.traffic(nbytes(var)) for var in outputs if nbytes(var) >= FRESH_BYTES)

@@ -13,6 +13,7 @@ from jaxgk.ir import axes
 from jaxgk.ir.accumulations import COMBINERS
 from jaxgk.ir.expr import DTYPES, HALVES, identity
 from jaxgk.ir.program import Program, shape, splice, trace
+from jaxgk.ir.tie import after
 from jaxgk.passes.memory.region import Loop, Region
 
 _SCOPE = "jaxgk_tiles"
@@ -46,10 +47,14 @@ class _Body:
         (eqn, axis), dtype = self._origin(var), var.aval.dtype
         if axis.combine == "scatter":
             return eqn.invars[0].val if isinstance(eqn.invars[0], Literal) else self.wholes[eqn.invars[0]]
-        if axis.combine is None:
-            return lax.empty(shape(var), dtype)
-        fill = identity(axis.combine, dtype).constant if dtype in DTYPES else int(axis.combine == "mul")
-        return jnp.full(shape(var), fill, jnp.float32 if dtype in HALVES else dtype)
+        fill = (
+            identity(axis.combine, dtype).constant if axis.combine and dtype in DTYPES else int(axis.combine == "mul")
+        )
+        start = lax.full((), fill, jnp.float32 if axis.combine and dtype in HALVES else dtype)
+        # XLA would run a bare fill first, and hold the results of all loops at once.
+        tiled = (self.wholes[source] for source, d in operands(self.region, self.loop) if d is not None)
+        waited_for = [whole for whole in tiled if whole.dtype in DTYPES]
+        return lax.broadcast(after(start, *waited_for) if waited_for else start, shape(var))
 
     def step(self, start: Any, length: int, carry: Sequence[Any]) -> list[Any]:
         """`start` and `length` count pieces, of which a dimension has `region.count`."""
