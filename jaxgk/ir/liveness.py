@@ -12,7 +12,7 @@ from jaxgk.ir.program import Atom, Program, bodies, nbytes, producers, shape, us
 
 # XLA reads these through their operand instead of storing them.
 _FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "after")
-MAX_WORKSPACE = 16 * 2**20
+MAX_WORKSPACE = 8 * 2**20
 
 
 class Temporary(NamedTuple):
