@@ -112,9 +112,8 @@ def _under_a_policy(*args: Any) -> tuple:
     """Lets `jax.checkpoint` choose what to save from inside, as it does for a plain call."""
     *rest, eqn = args
     call = primitives.closed_call_p
-    known, staged_part, *others = pe.partial_eval_jaxpr_custom_rules[call](
-        *rest, eqn.replace(primitive=call, params={"call_jaxpr": eqn.params["jaxpr"]})
-    )
+    rule: Any = pe.partial_eval_jaxpr_custom_rules[call]
+    known, staged_part, *others = rule(*rest, eqn.replace(primitive=call, params={"call_jaxpr": eqn.params["jaxpr"]}))
 
     def wrapped(part: JaxprEqn) -> JaxprEqn:
         return part.replace(primitive=optimized_p, params=eqn.params | {"jaxpr": part.params["call_jaxpr"]})
