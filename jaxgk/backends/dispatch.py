@@ -5,7 +5,6 @@ import itertools
 from collections import Counter
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.backends import xla
@@ -47,7 +46,7 @@ def _run(whole: Kernel, number: int, reusable: list[tuple[Var, Var]], options: O
         avals = [plan.definer.variables[output].aval for output in sweep.outputs]
         if kernel.backend == "cpu":
             own = [(a, b) for a, b in pairs if readers[a] == 1 and a in sweep.inputs and b in sweep.outputs]
-            results = cpu.run(sweep, arrays, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals], own)
+            results = cpu.run(sweep, arrays, avals, own)
         else:
             results = _ACCELERATORS[kernel.backend].run(sweep, arrays, options)
         arrays |= {b: result.reshape(aval.shape) for b, result, aval in zip(sweep.outputs, results, avals, strict=True)}

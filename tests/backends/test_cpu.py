@@ -1,8 +1,10 @@
 """What generated code must do on any processor, and must never do to memory."""
 
 import ctypes
+import gc
 import mmap
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -11,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 
 import jaxgk
 from jaxgk.backends.cpu import call, host, module, native, phases
@@ -32,19 +35,17 @@ def guarded(data, at_the_end):
     return memory[start : start + len(data)]
 
 
-def run_against_guard_pages(sweep, arrays, types, _):
+def run_against_guard_pages(sweep, arrays, types, *_):
     """Stands in for `call.run`. It calls every task itself, with the buffers first after, then before, a guard."""
     launch = phases.launch(sweep)
     tasks = [(number, task, phase.tasks) for number, phase in enumerate(launch.phases) for task in range(phase.tasks)]
     calls = "".join(f"call void @phase{n}(ptr %buffers, i64 {task}, i64 {count})\n" for n, task, count in tasks)
-    text = module.text(launch, host.current()).replace("@handler", "@unused")
-    text += f"\ndefine void @handler(ptr %buffers) {{\n{calls}ret void\n}}"
-    with mock.patch.object(jax.ffi, "register_ffi_target"):
-        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-            native._libraries[native.register(text, host.current())]["handler"]
-        )
+    text = module.text(launch, host.current()).replace("@run(", "@unused(")
+    text += f"\ndefine void @run(ptr %buffers) {{\n{calls}ret void\n}}"
+    lease = native.load(text, host.current())
 
     def run(*inputs):
+        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native._loader().kernels[lease.name].entry.run)
         for at_the_end in (False, True):
             buffers = [guarded(np.asarray(data), at_the_end) for data in inputs]
             buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in launch.outputs]
@@ -63,9 +64,10 @@ def test_no_access_leaves_its_buffer(seed):
     rng = np.random.default_rng(seed)
     function, args, expected = random_programs.build(seed, rng.choice(random_programs.STEPS, 7))
     processor = runnable_hosts()[seed % len(runnable_hosts())]
-    wild = [
-        np.where(rng.random(a.shape) < 0.3, rng.integers(-(2**31), 2**31, a.shape), a).astype(a.dtype) for a in args
-    ]
+    with np.errstate(over="ignore"):
+        wild = [
+            np.where(rng.random(a.shape) < 0.3, rng.integers(-(2**31), 2**31, a.shape), a).astype(a.dtype) for a in args
+        ]
     with (
         jax.enable_x64(True),
         mock.patch.object(call, "run", run_against_guard_pages),
@@ -92,10 +94,10 @@ def test_long_rows_stay_off_the_stack():
         return (x * middle[:, None]).sum(2)
 
     x = whole(3, 5, 2**20)
-    with mock.patch.object(native, "register", wraps=native.register) as register:
+    with mock.patch.object(native, "load", wraps=native.load) as load:
         got = run_kernels(function, x)
     assert_close(got, function(x.astype(float)), 1e-4)
-    for text in (entry.args[0] for entry in register.call_args_list):
+    for text in (entry.args[0] for entry in load.call_args_list):
         arrays = [line.split("[")[1].split(" x")[0] for line in text.splitlines() if "alloca [" in line]
         assert 8 * sum(map(int, arrays)) < 2**20
 
@@ -119,14 +121,14 @@ def test_kernels_compile_for_aarch64(seed):
     function, args, _ = random_programs.build(seed, ["elementary", "gather", "reduce", "view", "scatter", "convert"])
     arm, compiled = host.Host("aarch64-unknown-linux-gnu", "neoverse-n1", ""), []
 
-    def register(text, processor):
+    def load(text, processor):
         compiled.append(native.object_code(text, processor, assembly=True))
-        return "jaxgk_unlinked"
+        return native.Lease("unlinked")
 
     with (
         jax.enable_x64(True),
         mock.patch.object(host, "current", lambda: arm),
-        mock.patch.object(native, "register", register),
+        mock.patch.object(native, "load", load),
     ):
         jaxgk.optimize(function, backend="kernels").lower(*args)
     assert any(b".4s" in code or b".2d" in code for code in compiled)
@@ -154,3 +156,48 @@ def test_unknown_host_goes_to_xla(name, stand_in, words):
         lowered = jaxgk.optimize(lambda x: jax.nn.softmax(x)).lower(x)
     assert (kernel.backend, words in kernel.reason, native_calls(lowered)) == ("xla", True, 0)
     assert_close(lowered.compile()(x), jax.nn.softmax(x))
+
+
+class TestKernelLifetime:
+    X = whole(300, 300)
+
+    def lowered(self, factor):
+        """A program with a kernel of its own, and that kernel's name."""
+        lowered = jaxgk.optimize(lambda x: (x * factor).sum(0), backend="kernels").lower(self.X)
+        return lowered, re.search(r'kernel = "(\w+)"', lowered.as_text())[1]
+
+    def loaded_after_another(self):
+        gc.collect()
+        self.lowered(-1.0)
+        return set(native._loader().kernels)
+
+    def test_kernel_stays_from_lowering_until_the_executable_is_dropped(self):
+        lowered, name = self.lowered(101.0)
+        assert name in self.loaded_after_another()
+        executable = lowered.compile().runtime_executable()
+        del lowered
+        assert name in self.loaded_after_another()
+        results = executable.execute_sharded([jnp.asarray(self.X)]).disassemble_into_single_device_arrays()
+        assert_close(results, [101.0 * self.X.sum(0)])
+        del executable
+        jax.block_until_ready(jnp.ones(10**6) + 1)  # XLA's threads let go of their last task
+        assert name not in self.loaded_after_another()
+
+    def test_calls_in_flight_outlive_their_functions(self):
+        x = jnp.ones((2000, 2000))
+        busy = jax.jit(lambda x: jax.lax.fori_loop(0, 4, lambda _, y: y @ x / 2000, x))(x)
+        results = []
+        for factor in range(2, 8):
+            results.append(jaxgk.optimize(lambda x, factor=factor: (x * factor).max(0)[0])(busy))
+            gc.collect()
+        assert_close(results, list(range(2, 8)))
+
+    def test_stored_executable_needs_its_function_lowered(self):
+        lowered, name = self.lowered(103.0)
+        stored = serialize_executable.serialize(lowered.compile())
+        del lowered
+        assert name not in self.loaded_after_another()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Lower the function again"):
+            serialize_executable.deserialize_and_load(*stored)
+        lowered, _ = self.lowered(103.0)
+        assert_close(serialize_executable.deserialize_and_load(*stored)(self.X), 103.0 * self.X.sum(0))

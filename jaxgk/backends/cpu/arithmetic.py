@@ -109,10 +109,11 @@ def _libm(b: Builder, name: str, args: list[Value]) -> Value:
 
 def _libm_where(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
     *args, otherwise = rest
+    otherwise = b.alike(otherwise, condition, *args)[0]
     result = b.variable(otherwise)
-    with b.when(b.intrinsic("expect", b.any(condition), constant(False, BOOL))):
+    with b.when(b.any(condition), is_rare=True):
         b.set(result, b.select(condition, _libm(b, name, args), otherwise))
-    return b.get(result)
+    return b.take(result)
 
 
 def emit(b: Builder, node: Expr, args: list[Value]) -> Value:

@@ -1,9 +1,10 @@
-"""Writes the text of one LLVM function."""
+"""Writes the text of one LLVM function, in the final form that the code generator takes."""
 
 import contextlib
 import functools
+import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from jaxgk.ir.expr import BF16, BOOL, F16, F32, F64, I32, I64
 
 _FLOATS = {F16: "half", F32: "float", F64: "double", BF16: "i16", BOOL: "i1"}
+_ON_POSITIONS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "urem": operator.mod}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 @functools.cache
@@ -34,6 +37,11 @@ class Value(NamedTuple):
     def type(self) -> str:
         return type_name(self.dtype, self.lanes)
 
+    @property
+    def known(self) -> int | None:
+        """The value, if this is a constant integer."""
+        return int(self.name) if self.name.lstrip("-").isdecimal() else None
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -55,9 +63,11 @@ class Builder:
         self._lines: list[str] = []
         self._count = 0
         self._known: dict[str, str] = {}  # the pure instructions that dominate this point
+        self._block = "entry"
+        self._variables: dict[str, Value] = {}  # what each holds at this point
 
     def text(self, header: str) -> str:
-        return "\n".join([header + " {", *self._entry, *self._lines, "ret void", "}"])
+        return "\n".join([header + " {", "entry:", *self._entry, *self._lines, "ret void", "}"])
 
     def fresh(self) -> str:
         self._count += 1
@@ -96,6 +106,11 @@ class Builder:
 
     def binary(self, op: str, a: Value, b: Value | int) -> Value:
         a, b = self.alike(a, b if isinstance(b, Value) else constant(b, a.dtype))
+        if op in _ON_POSITIONS and a.dtype == I64 and b.known is not None:
+            if op != "urem" and b.known == (op == "mul"):
+                return a
+            if a.known is not None and abs(result := _ON_POSITIONS[op](a.known, b.known)) < 2**63:
+                return constant(result)
         return self.pure(f"{op} {a}, {b.name}", BOOL if "cmp" in op else a.dtype, a.lanes)
 
     def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
@@ -137,18 +152,19 @@ class Builder:
         self._entry.append(f"{name} = alloca {kind}, align {64 if count else dtype.itemsize}")
         return name
 
-    def variable(self, initial: Value) -> Value:
-        """A place for a value that changes. LLVM keeps it in a register."""
-        place = initial._replace(name="%" + self.fresh())
-        self._entry.append(f"{place.name} = alloca {place.type}")
-        self.set(place, initial)
-        return place
+    def variable(self, initial: Value) -> str:
+        """A name for a value that changes. It lasts until `take`, or the end of the enclosing block."""
+        self._variables[name := self.fresh()] = initial
+        return name
 
-    def get(self, place: Value) -> Value:
-        return place._replace(name=self.named(f"load {place.type}, ptr {place.name}"))
+    def get(self, variable: str) -> Value:
+        return self._variables[variable]
 
-    def set(self, place: Value, value: Value) -> None:
-        self.do(f"store {value}, ptr {place.name}")
+    def take(self, variable: str) -> Value:
+        return self._variables.pop(variable)
+
+    def set(self, variable: str, value: Value) -> None:
+        self._variables[variable] = value
 
     def pointer(self, base: str, dtype: np.dtype, offset: Value) -> str:
         return base if offset.name == "0" else self.shared(f"getelementptr {type_name(dtype)}, ptr {base}, {offset}")
@@ -159,25 +175,53 @@ class Builder:
     def store(self, pointer: str, value: Value) -> None:
         self.do(f"store {value}, ptr {pointer}, align {value.dtype.itemsize}")
 
-    @contextlib.contextmanager
-    def when(self, condition: Value, back_to: str | None = None) -> Iterator[None]:
-        label, known = self.fresh(), dict(self._known)
-        self.do(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
-        yield
-        self.do(f"br label %{back_to or label + '.end'}\n{label}.end:")
-        self._known = known
+    def _begin(self, branch: str, block: str) -> None:
+        self.do(f"br {branch}\n{block}:")
+        self._block = block
 
-    def label(self) -> str:
-        """Starts a block that a later `when` can go back to."""
-        name = self.fresh()
-        self.do(f"br label %{name}\n{name}:")
-        return name
+    def _phi(self, first: Value, first_block: str, last: Value, last_block: str) -> str:
+        return f"phi {first.type} [{first.name}, %{first_block}], [{last.name}, %{last_block}]"
+
+    @contextlib.contextmanager
+    def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
+        if condition.known:
+            yield
+            return
+        label, known, before, skipping = self.fresh(), dict(self._known), dict(self._variables), self._block
+        self._begin(f"{condition}, label %{label}, label %{label}.end{_RARELY * is_rare}", label)
+        yield
+        last = self._block
+        self._begin(f"label %{label}.end", f"{label}.end")
+        for name, old in before.items():
+            if (new := self._variables[name]) != old:
+                before[name] = old._replace(name=self.named(self._phi(old, skipping, new, last)))
+        self._known, self._variables = known, before
+
+    @contextlib.contextmanager
+    def repeat(self, condition: Callable[[], Value], is_entered: Value | None = None) -> Iterator[None]:
+        """A while loop, with its test at the bottom."""
+        with self.when(is_entered or condition()):
+            head, before, entering = self.fresh(), self._variables, self._block
+            self._begin(f"label %{head}", head)
+            heads = {name: value._replace(name="%" + self.fresh()) for name, value in before.items()}
+            self._variables, phis = dict(heads), len(self._lines)
+            self.do("")
+            yield
+            again = condition()
+            self._lines[phis] = "\n".join(
+                f"{value.name} = {self._phi(before[name], entering, self._variables[name], self._block)}"
+                for name, value in heads.items()
+            )
+            self._begin(f"{again}, label %{head}, label %{head}.end", f"{head}.end")
 
     @contextlib.contextmanager
     def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
-        counter = self.variable(start)
-        head = self.label()
-        position = self.get(counter)
-        with self.when(self.binary("icmp slt", position, stop), head):
-            yield position
+        length = self.binary("sub", stop, start).known
+        if length is not None and 0 < length <= step:
+            yield start
+            return
+        counter, is_entered = self.variable(start), None if length is None else constant(length > 0, BOOL)
+        with self.repeat(lambda: self.binary("icmp slt", self.get(counter), stop), is_entered):
+            yield (position := self.take(counter))
             self.set(counter, self.binary("add nsw", position, step))
+        self.take(counter)

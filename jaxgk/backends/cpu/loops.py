@@ -27,7 +27,7 @@ class _Target:
 
     statements: list[Statement]
     level: int
-    registers: dict[tuple[int, ...], Value] = dataclasses.field(default_factory=dict)
+    registers: dict[tuple[int, ...], str] = dataclasses.field(default_factory=dict)
 
     @property
     def first(self) -> Statement:
@@ -83,7 +83,9 @@ class _Nest:
         for run in runs:
             axes = run[0].first.address_axes
             for point in scope.points(axes):
-                self._write(scope, run, point, [self.b.get(target.registers[scope.key(axes, point)]) for target in run])
+                self._write(
+                    scope, run, point, [self.b.take(target.registers[scope.key(axes, point)]) for target in run]
+                )
 
     def _loop(self, scope: Scope, level: int, ranges: dict[Index, Range]) -> None:
         b, loop = self.b, self.schedule.loops[level]
@@ -98,9 +100,10 @@ class _Nest:
         whole = (
             stop if grain % step == 0 else b.binary("sub", stop, b.binary("urem", b.binary("sub", stop, start), step))
         )
-        with b.loop(start, whole, step) as at:
-            position = Position(at, tuple(range(0, step, width)), (None,) * loop.unroll)
-            self.emit(scope.inner({loop.axis: position}), level + 1, ranges)
+        if whole != start:
+            with b.loop(start, whole, step) as at:
+                position = Position(at, tuple(range(0, step, width)), (None,) * loop.unroll)
+                self.emit(scope.inner({loop.axis: position}), level + 1, ranges)
         if grain % step:
             with b.loop(whole, stop, width) as at:
                 mask = self._tail_mask(b.binary("sub", stop, at)) if grain % width else None

@@ -1,4 +1,4 @@
-"""A launch as one LLVM module: a function for each phase, and the handler that XLA calls."""
+"""A launch as one LLVM module: a function for each phase, and one that runs them all."""
 
 import math
 import sys
@@ -68,16 +68,15 @@ class _PhaseWriter:
                 b.pointer(self._pointer(phase.chosen), I64, constant(position)),
                 constant(0, I64, min(8, phase.chosen.size - position)),
             )
-        next_row, filled = b.variable(constant(0)), b.variable(constant(0))
-        blocks = b.label()
-        with b.when(b.binary("icmp slt", b.get(next_row), phase.count), blocks):
-            b.set(filled, constant(0))
-            scan = b.label()
-            row, slot = b.get(next_row), b.get(filled)
-            with b.when(
-                b.binary("and", b.binary("icmp slt", row, phase.count), b.binary("icmp slt", slot, phase.slot.extent)),
-                scan,
-            ):
+        next_row = b.variable(constant(0))
+
+        def has_rows() -> Value:
+            return b.binary("icmp slt", b.get(next_row), phase.count)
+
+        with b.repeat(has_rows):
+            filled = b.variable(constant(0))
+            with b.repeat(lambda: b.binary("and", has_rows(), b.binary("icmp slt", b.get(filled), phase.slot.extent))):
+                row, slot = b.get(next_row), b.get(filled)
                 scope = self.scope.inner({rows.row_axis(phase.count): Position(row)})
                 scope.evaluate(walk([owner]), {})
                 key = b.binary("sub", arithmetic.convert(b, scope.value(owner, {}), I64), low)
@@ -85,8 +84,9 @@ class _PhaseWriter:
                 is_ours = b.binary("icmp ult", key, b.binary("sub", high, low))
                 b.set(filled, b.binary("add", slot, arithmetic.convert(b, is_ours, I64)))
                 b.set(next_row, b.binary("add", row, 1))
-            with b.when(b.binary("icmp sgt", slot, 0)):
-                self._stages(self.scope, slot, 1)
+            slots = b.take(filled)
+            with b.when(b.binary("icmp sgt", slots, 0)):
+                self._stages(self.scope, slots, 1)
 
     def text(self, name: str) -> str:
         self._owned_rows() if self.phase.owner else self._consecutive_rows()
@@ -110,11 +110,11 @@ def _run(launch: Launch) -> str:
             entries = [f"%phase {{ptr @phase{n}, i64 {p.tasks}, {constant(bool(p.owner), BOOL)}}}" for n, p in phases]
             table = f"@phases = internal constant [{len(entries)} x %phase] [{', '.join(entries)}]\n"
             b.do(f"call void @jaxgk_run_on_pool(ptr %frame, ptr %buffers, ptr @phases, i64 {len(entries)})")
-    return table + b.text("define internal void @run(ptr %frame, ptr %buffers)")
+    return table + b.text("define void @run(ptr %frame, ptr %buffers)")
 
 
 def text(launch: Launch, host: Host) -> str:
-    """The module. Its one public function is `@handler`."""
+    """The module. Its one public function is `@run`."""
     arguments = launch.inputs + launch.outputs
     writers = [_PhaseWriter(phase, arguments, host) for phase in launch.phases]
     functions = [writer.text(f"phase{number}") for number, writer in enumerate(writers)]

@@ -1,74 +1,135 @@
-"""From LLVM text to machine code that XLA can call by name."""
+"""From LLVM text to machine code that XLA can call by name, for as long as anything can call it."""
 
 import ctypes
 import functools
 import hashlib
 import threading
+import weakref
+from typing import Any, NamedTuple
 
 import jax
 import llvmlite.binding as llvm
 
-from jaxgk.backends.cpu import runtime
+from jaxgk.backends.cpu import handler, host, runtime
 from jaxgk.backends.cpu.host import Host
 
-_lock = threading.Lock()
-_RUNTIME = "runtime"
-# Machine code stays for the life of the process, since XLA cannot forget a handler.
-_libraries: dict[str, llvm.ResourceTracker] = {}
+TARGET = "jaxgk_kernel"
+KERNELS_PER_LINKER = 32  # a linker takes 170 KB, and frees all of a kernel only when it goes itself
 
 
 @functools.cache
-def _machine(host: Host) -> llvm.TargetMachine:
+def _machine(processor: Host) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(host.triple)
-    return target.create_target_machine(host.cpu, host.features, opt=2, reloc="pic", codemodel="small", jit=True)
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
 
 
-def object_code(text: str, host: Host, assembly: bool = False) -> bytes:
-    machine = _machine(host)
+def object_code(text: str, processor: Host, assembly: bool = False) -> bytes:
+    """No optimisation pass runs: the text is already vectorised, unrolled and hoisted."""
+    machine = _machine(processor)
     # A context of its own lets LLVM free the module's types and constants with it.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = host.triple, str(machine.target_data)
+        module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
-        # The text is already vectorised, unrolled and hoisted. The standard pipelines would only cost time.
-        with llvm.create_new_module_pass_manager() as passes:
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_loop_rotate_pass()
-            passes.add_simplify_cfg_pass()
-            with llvm.create_pipeline_tuning_options() as tuning, llvm.create_pass_builder(machine, tuning) as builder:
-                passes.run(module, builder)
         return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 
 
-def _link(name: str, code: bytes, symbols: list[str]) -> None:
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    if name != _RUNTIME:
-        library.add_jit_library(_RUNTIME)
-    for symbol in symbols:
-        library.export_symbol(symbol)
-    _libraries[name] = library.link(_linker(), name)
+def _immortal(value: Any) -> Any:
+    """XLA runs and destroys executables while Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
-    # JITLink keeps each object's sections together, which the small code model needs.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+class _Linker:
+    def __init__(self) -> None:
+        # JITLink keeps each object's sections together, which the small code model needs.
+        self._jit, self.count = llvm.create_lljit_compiler(use_jit_link=True), 0
+
+    def link(self, code: bytes, imports: dict[str, int], exports: tuple[str, ...]) -> llvm.ResourceTracker:
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol, address in imports.items():
+            library.import_symbol(symbol, address)
+        for symbol in exports:
+            library.export_symbol(symbol)
+        self.count += 1
+        return library.link(self._jit, f"library{self.count}")
 
 
-def register(text: str, host: Host) -> str:
-    """Compiles a module once, and returns the name of its handler.
+class Lease:
+    """Keeps a kernel loaded until XLA has compiled the program that names it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class _Kernel(NamedTuple):
+    entry: handler.Entry
+    library: llvm.ResourceTracker
+    linker: _Linker  # which must outlive the library
+
+
+class _Loader:
+    def __init__(self) -> None:
+        code = object_code(handler.LIBRARY + runtime.LIBRARY, host.current())
+        self._linker, self._own_linker = _Linker(), _Linker()
+        self._runtime = self._own_linker.link(code, {}, handler.EXPORTS + runtime.EXPORTS)
+        self.kernels: dict[str, _Kernel] = {}
+        self._leases = weakref.WeakValueDictionary[str, Lease]()
+        self._unleased = set[str]()
+        self._retired: list[handler.Entry] = []
+        jax.ffi.register_ffi_type(TARGET, {name: self._capsule(name) for name in ("type_id", "type_info")}, "cpu")  # type: ignore[arg-type]
+        jax.ffi.register_ffi_target(TARGET, {name: self._capsule(name) for name in ("instantiate", "execute")}, "cpu")
+
+    def _function(self, name: str) -> Any:
+        return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(handler.Entry))(self._runtime[name])
+
+    def _capsule(self, name: str) -> Any:
+        return jax.ffi.pycapsule(self._function(name))
+
+    def _unload_unused(self) -> None:
+        for name in self._unleased.copy():
+            self._unleased.remove(name)
+            if name not in self.kernels or name in self._leases:
+                continue
+            entry = self.kernels[name].entry
+            if self._function("retire")(entry):
+                self.kernels.pop(name).library.close()
+                self._retired.append(entry)
+            else:
+                self._unleased.add(name)
+
+    def _load(self, name: str, code: bytes) -> None:
+        if self._linker.count >= KERNELS_PER_LINKER:
+            self._linker = _Linker()
+        library = self._linker.link(code, {symbol: self._runtime[symbol] for symbol in runtime.EXPORTS}, ("run",))
+        announce = self._function("revive" if self._retired else "publish")
+        entry = self._retired.pop() if self._retired else _immortal(handler.Entry())
+        entry.run, entry.name = library["run"], name.encode()
+        self.kernels[name] = _Kernel(entry, library, self._linker)
+        announce(entry)
+
+    def lease(self, text: str, processor: Host) -> Lease:
+        name = hashlib.sha256(f"{processor}{text}".encode()).hexdigest()[: handler.NAME_BYTES]
+        lease = self._leases.get(name)
+        if lease is None:
+            lease = self._leases[name] = Lease(name)
+            weakref.finalize(lease, self._unleased.add, name).atexit = False
+        self._unload_unused()
+        if name not in self.kernels or self.kernels[name].entry.users < 0:  # the latter if Ctrl-C stopped its unloading
+            self._load(name, object_code(text, processor))
+        return lease
+
+
+_lock = threading.Lock()
+_loader = functools.cache(lambda: _immortal(_Loader()))
+
+
+def load(text: str, processor: Host) -> Lease:
+    """Compiles a module, unless it is loaded already.
 
     The name is a hash of the code, so an executable from JAX's persistent cache finds the same kernel or none.
     """
-    name = "jaxgk_" + hashlib.sha256(f"{host}{text}".encode()).hexdigest()[:32]
     with _lock:
-        if _RUNTIME not in _libraries:
-            _link(_RUNTIME, object_code(runtime.LIBRARY, host), ["jaxgk_handle"])
-        if name not in _libraries:
-            _link(name, object_code(text, host), ["handler"])
-            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_libraries[name]["handler"])
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return name
+        return _loader().lease(text, processor)

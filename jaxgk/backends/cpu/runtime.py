@@ -1,25 +1,16 @@
-"""What every kernel shares: XLA's calling convention and its thread pool, in LLVM's own language.
+"""What kernels call: XLA's thread pool and huge pages, in LLVM's own language. It goes with `handler.LIBRARY`."""
 
-The layouts are those of `xla/ffi/api/c_api.h` under `jax.ffi.include_dir()`.
-"""
-
-# What each kernel's module starts with. It goes on to define `@run`.
-INTERFACE = """
-%phase = type {ptr, i64, i1}  ; the function, its tasks, and whether to have no more tasks than threads
-declare ptr @jaxgk_handle(ptr, ptr)
+EXPORTS = ("jaxgk_run_on_pool", "jaxgk_ask_huge_pages")
+_PHASE = "%phase = type {ptr, i64, i1}  ; the function, its tasks, and whether to have no more tasks than threads\n"
+# What each kernel's module starts with.
+INTERFACE = f"""{_PHASE}
 declare void @jaxgk_run_on_pool(ptr, ptr, ptr, i64)
 declare void @jaxgk_ask_huge_pages(ptr, i64)
-define ptr @handler(ptr %frame) {
-  %error = call ptr @jaxgk_handle(ptr %frame, ptr @run)
-  ret ptr %error
-}
 """
 
-LIBRARY = """
-%list = type {i64, ptr, i64, ptr, ptr}
-%frame = type {i64, ptr, ptr, ptr, i32, %list, %list}  ; size, extension, api, context, stage, arguments, results
-%api = type {i64, ptr, {i64, ptr, i32, i32}, ptr, [13 x ptr]}
-%phase = type {ptr, i64, i1}
+LIBRARY = (
+    _PHASE
+    + """
 %job = type {i64, i64, i64, ptr, ptr, i64, i64}  ; claimed, finished, holders, buffers, phases, tasks, threads
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -27,86 +18,25 @@ declare i32 @sched_yield()
 declare i32 @getpagesize()
 declare i32 @madvise(ptr, i64, i32)
 
-; Calls a function of XLA's interface with up to three arguments, and says whether it succeeded.
-define internal i1 @call_xla(ptr %frame, i64 %function, i64 %size, ptr %first, ptr %second, ptr %third) {
+; Calls a function of XLA's interface on the frame's context and two more arguments, and says whether it succeeded.
+define internal i1 @call_pool(ptr %frame, i64 %function, i64 %size, ptr %first, ptr %second) {
   %arguments = alloca {i64, ptr, ptr, ptr, ptr}
+  %context = call ptr @context_of(ptr %frame)
   %a0 = insertvalue {i64, ptr, ptr, ptr, ptr} zeroinitializer, i64 %size, 0
-  %a1 = insertvalue {i64, ptr, ptr, ptr, ptr} %a0, ptr %first, 2
-  %a2 = insertvalue {i64, ptr, ptr, ptr, ptr} %a1, ptr %second, 3
-  %a3 = insertvalue {i64, ptr, ptr, ptr, ptr} %a2, ptr %third, 4
+  %a1 = insertvalue {i64, ptr, ptr, ptr, ptr} %a0, ptr %context, 2
+  %a2 = insertvalue {i64, ptr, ptr, ptr, ptr} %a1, ptr %first, 3
+  %a3 = insertvalue {i64, ptr, ptr, ptr, ptr} %a2, ptr %second, 4
   store {i64, ptr, ptr, ptr, ptr} %a3, ptr %arguments
-  %api.at = getelementptr %frame, ptr %frame, i64 0, i32 2
-  %api = load ptr, ptr %api.at
-  %callee.at = getelementptr %api, ptr %api, i64 0, i32 4, i64 %function
-  %callee = load ptr, ptr %callee.at
-  %error = call ptr %callee(ptr %arguments)
-  %is_destroy = icmp eq i64 %function, 2
-  br i1 %is_destroy, label %succeeded, label %check
-check:
+  %error = call ptr @call_xla(ptr %frame, i64 %function, ptr %arguments)
   %ok = icmp eq ptr %error, null
-  br i1 %ok, label %succeeded, label %failed
+  br i1 %ok, label %end, label %failed
 failed:
-  call i1 @call_xla(ptr %frame, i64 2, i64 24, ptr %error, ptr null, ptr null)
-  ret i1 false
-succeeded:
-  ret i1 true
-}
-
-define internal void @unpack(ptr %list, ptr %buffers) {
-entry:
-  %count.at = getelementptr %list, ptr %list, i64 0, i32 2
-  %count = load i64, ptr %count.at
-  %items.at = getelementptr %list, ptr %list, i64 0, i32 4
-  %items = load ptr, ptr %items.at
-  br label %head
-head:
-  %i = phi i64 [0, %entry], [%next, %body]
-  %more = icmp slt i64 %i, %count
-  br i1 %more, label %body, label %end
-body:
-  %item.at = getelementptr ptr, ptr %items, i64 %i
-  %item = load ptr, ptr %item.at
-  %data.at = getelementptr i8, ptr %item, i64 24
-  %data = load ptr, ptr %data.at
-  %slot = getelementptr ptr, ptr %buffers, i64 %i
-  store ptr %data, ptr %slot
-  %next = add i64 %i, 1
-  br label %head
+  %d0 = insertvalue {i64, ptr, ptr} {i64 24, ptr null, ptr null}, ptr %error, 2
+  store {i64, ptr, ptr} %d0, ptr %arguments
+  call ptr @call_xla(ptr %frame, i64 2, ptr %arguments)  ; destroys the error
+  br label %end
 end:
-  ret void
-}
-
-define ptr @jaxgk_handle(ptr %frame, ptr %run) {
-entry:
-  %extension.at = getelementptr %frame, ptr %frame, i64 0, i32 1
-  %extension = load ptr, ptr %extension.at
-  %is_plain = icmp eq ptr %extension, null
-  br i1 %is_plain, label %execute, label %extended
-extended:
-  %kind.at = getelementptr i8, ptr %extension, i64 8
-  %kind = load i32, ptr %kind.at
-  %is_query = icmp eq i32 %kind, 1
-  br i1 %is_query, label %describe, label %execute
-describe:  ; version 0.3 of the interface, and no traits
-  %metadata.at = getelementptr i8, ptr %extension, i64 24
-  %metadata = load ptr, ptr %metadata.at
-  %version = getelementptr i8, ptr %metadata, i64 24
-  store [3 x i32] [i32 0, i32 3, i32 0], ptr %version
-  ret ptr null
-execute:
-  %arguments = getelementptr %frame, ptr %frame, i64 0, i32 5
-  %results = getelementptr %frame, ptr %frame, i64 0, i32 6
-  %inputs.at = getelementptr %list, ptr %arguments, i64 0, i32 2
-  %inputs = load i64, ptr %inputs.at
-  %outputs.at = getelementptr %list, ptr %results, i64 0, i32 2
-  %outputs = load i64, ptr %outputs.at
-  %count = add i64 %inputs, %outputs
-  %buffers = alloca ptr, i64 %count
-  %rest = getelementptr ptr, ptr %buffers, i64 %inputs
-  call void @unpack(ptr %arguments, ptr %buffers)
-  call void @unpack(ptr %results, ptr %rest)
-  call void %run(ptr %frame, ptr %buffers)
-  ret ptr null
+  ret i1 %ok
 }
 
 define internal i64 @tasks_of(ptr %phase, i64 %threads) {
@@ -188,9 +118,7 @@ entry:
   %threads.at = alloca i64
   %spare = alloca %job
   store i64 1, ptr %threads.at
-  %context.at = getelementptr %frame, ptr %frame, i64 0, i32 3
-  %context = load ptr, ptr %context.at
-  call i1 @call_xla(ptr %frame, i64 12, i64 32, ptr %context, ptr %threads.at, ptr null)  ; fails without a pool
+  call i1 @call_pool(ptr %frame, i64 12, i64 32, ptr %threads.at, ptr null)  ; fails without a pool
   %reported = load i64, ptr %threads.at
   %allocated = call ptr @malloc(i64 56)
   %is_alone = icmp eq ptr %allocated, null
@@ -224,7 +152,7 @@ head:
   %wants_help = icmp slt i64 %started, %workers
   br i1 %wants_help, label %spawn, label %join
 spawn:
-  %is_scheduled = call i1 @call_xla(ptr %frame, i64 11, i64 40, ptr %context, ptr @help, ptr %job)
+  %is_scheduled = call i1 @call_pool(ptr %frame, i64 11, i64 40, ptr @help, ptr %job)
   %started.next = add i64 %started, 1
   br i1 %is_scheduled, label %head, label %refused
 refused:
@@ -247,3 +175,4 @@ define void @jaxgk_ask_huge_pages(ptr %buffer, i64 %size) {
   ret void
 }
 """
+)
