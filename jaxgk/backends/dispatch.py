@@ -33,6 +33,8 @@ def sweep_refusal(target: str, options: Options, sweep: sweeps.Sweep) -> str | N
 
 def _run(whole: Kernel, number: int, reusable: list[tuple[Var, Var]], options: Options, *args: Any) -> list[Any]:
     values, kernel = dict(zip(whole.inputs, args, strict=True)), whole.clearing_its_own()
+    if kernel.is_product:
+        return cpu.run_product(kernel, values, reusable)
     plan = None if kernel.backend == "xla" else sweeps.plan(kernel.eqns, kernel.outputs, TARGETS[kernel.backend])
     # Recomputation may have added to a kernel since its back end accepted it.
     if plan is None or any(sweep_refusal(kernel.backend, options, sweep) for sweep in plan.sweeps):

@@ -165,11 +165,11 @@ def refusal(eqn: JaxprEqn) -> str | None:
     if name == "scatter" and eqn.params["update_jaxpr"] is not None:
         return "applies a function of the user's"
     if name == "dot_general":
-        return _product_refusal(eqn)
+        return product_refusal(eqn)
     return None
 
 
-def _product_refusal(eqn: JaxprEqn) -> str | None:
+def product_refusal(eqn: JaxprEqn) -> str | None:
     if not isinstance(eqn.params["precision"], (tuple, lax.Precision, type(None))):
         return "names an algorithm"
     result = eqn.outvars[0].aval.dtype

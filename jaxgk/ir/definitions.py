@@ -88,7 +88,11 @@ class Definer:
 
     def define(self, var: Var) -> Definition:
         operands = free_variables(needed_for([var], self.made, self.is_loaded))
-        return dataclasses.replace(_factored(self._define(var)), operands=tuple(map(self.buffer, operands)))
+        definition = self._define(var)
+        names = ("offset", "value", "guard", *(["leading"] if definition.leading else []))
+        domain, roots = factored(definition.domain, [getattr(definition, name) for name in names])
+        changes = dict(zip(names, roots, strict=True))
+        return dataclasses.replace(definition, domain=domain, operands=tuple(map(self.buffer, operands)), **changes)
 
     def _define(self, var: Var) -> Definition:
         eqn = self.made[var]
@@ -99,15 +103,15 @@ class Definer:
             space = accumulations.domain(eqn)
             at = ix.axes_of(space.shape)
             offset = ix.flatten([at[d] for d in space.kept], shape(var))
-            value = self._answer(accumulations.term(eqn, space, at))
+            value = self.answer(accumulations.term(eqn, space, at))
             return Definition(buffer, _varying(at), offset, value, TRUE, REDUCTIONS[name], name)
         at = ix.axes_of(stored_shape(var))
-        return Definition(buffer, _varying(at), ix.flatten(at, stored_shape(var)), self._answer(self._rule(var, at)))
+        return Definition(buffer, _varying(at), ix.flatten(at, stored_shape(var)), self.answer(self._rule(var, at)))
 
     def _scatter(self, eqn: JaxprEqn, buffer: Buffer) -> Definition:
         name, operand = eqn.primitive.name, eqn.invars[0]
         at = ix.axes_of(shape(accumulations.updates_of(eqn)))
-        target, value, guard = self._answer(accumulations.update(eqn, at))
+        target, value, guard = self.answer(accumulations.update(eqn, at))
         fill = storage.fill_value(operand, self.made)
         start = self.buffer(operand) if fill is None else const(fill.val, buffer.dtype)
         leading = next((index for index in target if index.op == "data"), None)
@@ -119,7 +123,7 @@ class Definer:
         rule = accumulations.reduce_in_place if var in self._short else RULES[eqn.primitive.name]
         return rule(eqn, at, eqn.outvars.index(var))
 
-    def _answer(self, rule: Generator[Read, Expr, Any]) -> Any:
+    def answer(self, rule: Generator[Read, Expr, Any]) -> Any:
         """Runs a rule, and the rules of what it reads, on a stack of our own: chains can be long."""
         stack: list[tuple[Any, Any, Expr]] = [(rule, None, TRUE)]
         answer: Any = None
@@ -147,17 +151,15 @@ class Definer:
                 stack.append((self._rule(operand, read.indices), read, read.guard))
 
 
-def _factored(definition: Definition) -> Definition:
+def factored(domain: tuple[Index, ...], roots: list[Any]) -> tuple[tuple[Index, ...], list[Any]]:
     """Cuts in two each axis that a reshape divides evenly, so that no index has to be divided at run time."""
-    for node in definition.nodes:
+    for node in walk(roots):
         whole = node.args[0] if node.op in ("quotient", "remainder") else None
-        if whole in definition.domain and whole.extent % node.attr == 0:
+        if whole in domain and whole.extent % node.attr == 0:
             parts = ix.axis(f"{whole.name}h", whole.extent // node.attr), ix.axis(f"{whole.name}l", node.attr)
-            names = ("offset", "value", "guard", *(["leading"] if definition.leading else []))
-            new = substitute([getattr(definition, name) for name in names], {whole: parts[0] * node.attr + parts[1]})
-            domain = tuple(part for axis in definition.domain for part in (parts if axis is whole else [axis]))
-            return _factored(dataclasses.replace(definition, domain=domain, **dict(zip(names, new, strict=True))))
-    return definition
+            finer = tuple(part for axis in domain for part in (parts if axis is whole else [axis]))
+            return factored(finer, substitute(roots, {whole: parts[0] * node.attr + parts[1]}))
+    return domain, roots
 
 
 def _varying(at: tuple[Index, ...]) -> tuple[Index, ...]:

@@ -49,6 +49,7 @@ class Kernel:
     backend: str = "xla"
     reason: str | None = None  # why it is not a generated kernel
     is_declined: bool = False  # whether XLA is to have its equations as they were, with nothing enforced
+    is_product: bool = False  # whether it is one full matrix product or convolution, and not a sweep
     colliding: frozenset[Var] = frozenset()  # the results that several tasks write
     in_place: frozenset[tuple[Var, Var]] = frozenset()  # the operands whose buffers could become which results
     recomputed: frozenset[Var] = frozenset()  # the values that an earlier kernel computes too
@@ -73,6 +74,7 @@ class Kernel:
         accumulators = tuple((numbers[a], numbers[b], repr(fill)) for a, b, fill in self.accumulators)
         return (
             self.backend,
+            self.is_product,
             eqns,
             tuple(v.aval for v in self.inputs),
             tuple(map(numbers.get, self.outputs)),

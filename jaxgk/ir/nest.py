@@ -48,28 +48,28 @@ def replaced(statements: list[Statement], replacements: dict) -> list[Statement]
     return transform(statements, lambda expressions: substitute(expressions, replacements))
 
 
-def _divisions(statement: Statement) -> int:
-    return sum(node.op in ("quotient", "remainder") for node in walk(statement.roots))
+def _divisions(expressions: list[Expr]) -> int:
+    return sum(node.op in ("quotient", "remainder") for node in walk(expressions))
 
 
-def _coalesced(statement: Statement, lanes: int | None) -> Statement:
+def joined(axes: rows.Span, expressions: list, lanes: int | None = None) -> tuple[rows.Span, list]:
     """Joins neighbouring axes that always move together, unless the inner one fills the `lanes`."""
-    for position in reversed(range(1, len(statement.axes))):
-        outer, inner = statement.axes[position - 1 : position + 1]
+    for position in reversed(range(1, len(axes))):
+        outer, inner = axes[position - 1 : position + 1]
         if lanes is None or inner.extent % lanes:
             both = ix.axis(outer.name + inner.name, outer.extent * inner.extent)
-            (joined,) = replaced([statement], {outer: both // inner.extent, inner: both % inner.extent})
-            if _divisions(joined) <= _divisions(statement):
-                axes = (*statement.axes[: position - 1], both, *statement.axes[position + 1 :])
-                statement = dataclasses.replace(joined, axes=axes)
-    return statement
+            changed = substitute(expressions, {outer: both // inner.extent, inner: both % inner.extent})
+            if _divisions(changed) <= _divisions(expressions):
+                axes, expressions = (*axes[: position - 1], both, *axes[position + 1 :]), changed
+    return axes, expressions
 
 
 def over_one_row_joined(statement: Statement, span: rows.Span, lanes: int | None = None) -> Statement:
     """The statement in terms of the row axis and of as few other axes as can be."""
     inner = tuple(axis for axis in statement.axes if axis not in span)
     (statement,) = replaced([dataclasses.replace(statement, axes=inner)], rows.row_indices(span))
-    return _coalesced(statement, lanes)
+    axes, (offset, value, guard) = joined(statement.axes, statement.roots, lanes)
+    return dataclasses.replace(statement, axes=axes, offset=offset, value=value, guard=guard)
 
 
 def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:

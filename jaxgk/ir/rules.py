@@ -53,7 +53,7 @@ def _broadcast(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
     return [ZERO if extent == 1 else at[dimension] for dimension, extent in pairs]
 
 
-def _unpermute(at: Sequence[Index], permutation: Sequence[int]) -> list[Index]:
+def unpermute(at: Sequence[Index], permutation: Sequence[int]) -> list[Index]:
     return [at[position] for position in np.argsort(permutation).tolist()]
 
 
@@ -72,7 +72,7 @@ def _reshape(eqn: JaxprEqn, at: Indices, _: int) -> Sequence[Index]:
             stop = new_sizes.index(total)
             indices += ix.unflatten(ix.flatten(at[start:stop], new[start:stop]), old[len(indices) : end])
             start = stop
-    return indices if order is None else _unpermute(indices, order)
+    return indices if order is None else unpermute(indices, order)
 
 
 def _slice(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
@@ -102,7 +102,7 @@ _MAPPINGS: dict[str, Mapping] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "squeeze": _reshape,
-    "transpose": lambda eqn, at, _: _unpermute(at, eqn.params["permutation"]),
+    "transpose": lambda eqn, at, _: unpermute(at, eqn.params["permutation"]),
     "slice": _slice,
     "rev": _reverse,
     "tile": _tile,
@@ -120,12 +120,19 @@ def _iota(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     return ix.as_value(at[eqn.params["dimension"]], eqn.outvars[0].aval.dtype)
 
 
+def unpadded(index: Index, extent: int, low: int, interior: int) -> tuple[Index, Expr]:
+    """Where an index of a padded dimension is in the original, and whether it is there and not in the padding."""
+    inner = (index - low) // (interior + 1)
+    return inner, ix.within(inner, extent) & ix.within((index - low) % (interior + 1), 1)
+
+
 def _pad(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     operand, padding = eqn.invars
     inside, indices = TRUE, []
     for i, extent, (low, _high, interior) in zip(at, shape(operand), eqn.params["padding_config"], strict=True):
-        indices.append((i - low) // (interior + 1))
-        inside = inside & ix.within(indices[-1], extent) & ix.within((i - low) % (interior + 1), 1)
+        index, is_real = unpadded(i, extent, low, interior)
+        indices.append(index)
+        inside &= is_real
     filler = yield Read(padding, ())
     return filler if inside is FALSE else select(inside, (yield Read(operand, tuple(indices), inside)), filler)
 

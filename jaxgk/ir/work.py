@@ -39,7 +39,8 @@ def of_equation(eqn: JaxprEqn) -> float:
 def of_program(program: Program) -> float:
     """With its calls, its reads and its temporaries."""
     running = [eqn for eqn in program.eqns if eqn.primitive.name not in VIEWS and not bodies(eqn)]
-    reads = sum(cost.traffic(nbytes(a)) for eqn in running if eqn.primitive.name == "dot_general" for a in eqn.invars)
+    products = (e for e in running if e.primitive.name == "dot_general" or (is_kernel(e) and Kernel.of(e).is_product))
+    reads = sum(cost.traffic(nbytes(atom)) for eqn in products for atom in eqn.invars)
     temporaries = sum(cost.keeping(nbytes(span.var)) for span in liveness.temporaries(program)) / 2
     return sum(map(of_equation, program.eqns)) + cost.LAUNCH * len(running) + reads + temporaries
 

@@ -17,6 +17,7 @@ from jaxgk.passes.context import Context
 from jaxgk.passes.memory.plan import save_memory, within_limit
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from jaxgk.passes.planes import split_complex
+from jaxgk.passes.products import multiply
 from jaxgk.passes.recompute import recompute
 from jaxgk.passes.simplify import simplify
 from jaxgk.passes.sink import sink
@@ -30,7 +31,7 @@ def planes(program: Program, context: Context) -> Program:
     return program if real is program else simplify(real, context)
 
 
-FUSING: tuple[Pass, ...] = (simplify, planes, sink, cluster, split, recompute)
+FUSING: tuple[Pass, ...] = (simplify, planes, sink, cluster, split, recompute, multiply)
 MAX_EQUATIONS = 250_000
 
 

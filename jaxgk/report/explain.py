@@ -15,9 +15,10 @@ from tabulate import tabulate
 from jaxgk import api, options
 from jaxgk.ir import compat, liveness, work
 from jaxgk.ir.kernel import Kernel, clear_p, is_kernel
+from jaxgk.ir.products import PRODUCTS
 from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
 from jaxgk.ir.rules import VIEWS
-from jaxgk.passes import pipeline
+from jaxgk.passes import pipeline, products
 from jaxgk.passes.context import Context
 from jaxgk.staging import explicit, shards
 from jaxgk.staging.lowering import context_for
@@ -126,6 +127,8 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
         return None
     if name == "copy":
         return "gives a scatter an accumulator of its own"
+    if name in PRODUCTS:
+        return products.refusal(eqn, context)
     return context.refusal(eqn) or ("only rearranges elements" if name in VIEWS else "has nothing to fuse with")
 
 

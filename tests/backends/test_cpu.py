@@ -1,8 +1,6 @@
 """What generated code must do on any processor, and must never do to memory."""
 
-import ctypes
 import gc
-import mmap
 import os
 import re
 import subprocess
@@ -16,47 +14,11 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxgk
-from jaxgk.backends.cpu import call, host, module, native, phases
+from jaxgk.backends.cpu import call, host, native
 from jaxgk.ir import cost
 from tests import random_programs
+from tests.backends.guard_pages import run_against_guard_pages
 from tests.helpers import assert_close, native_calls, normal, run_kernels, runnable_hosts, spec, whole
-
-LIBC = ctypes.CDLL(None)
-
-
-def guarded(data, at_the_end):
-    """A copy of some bytes that touches a page which nothing may read or write."""
-    pages = -(-len(data) // mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
-    start = (pages + 1) * mmap.PAGESIZE - len(data) if at_the_end else mmap.PAGESIZE
-    memory[start : start + len(data)] = data
-    return memory[start : start + len(data)]
-
-
-def run_against_guard_pages(sweep, arrays, types, *_):
-    """Stands in for `call.run`. It calls every task itself, with the buffers first after, then before, a guard."""
-    launch = phases.launch(sweep)
-    tasks = [(number, task, phase.tasks) for number, phase in enumerate(launch.phases) for task in range(phase.tasks)]
-    calls = "".join(f"call void @phase{n}(ptr %buffers, i64 {task}, i64 {count})\n" for n, task, count in tasks)
-    text = module.text(launch, host.current()).replace("@run(", "@unused(")
-    text += f"\ndefine void @run(ptr %buffers) {{\n{calls}ret void\n}}"
-    lease = native.load(text, host.current())
-
-    def run(*inputs):
-        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native._loader().kernels[lease.name].entry.run)
-        for at_the_end in (False, True):
-            buffers = [guarded(np.asarray(data), at_the_end) for data in inputs]
-            buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in launch.outputs]
-            for source, result in launch.aliases.items():
-                buffers[len(inputs) + result][:] = buffers[source]
-            handler((ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers)))
-        return [np.array(buffer) for buffer in buffers[len(inputs) :][: len(types)]]
-
-    shapes = [spec(buffer.nbytes, dtype="uint8") for buffer in sweep.outputs]
-    results = jax.pure_callback(run, shapes, *(arrays[buffer].ravel().view(np.uint8) for buffer in launch.inputs))
-    return [result.view(kind.dtype) for result, kind in zip(results, types, strict=True)]
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 8))
@@ -70,7 +32,7 @@ def test_no_access_leaves_its_buffer(seed):
         ]
     with (
         jax.enable_x64(True),
-        mock.patch.object(call, "run", run_against_guard_pages),
+        mock.patch.object(call, "call", run_against_guard_pages),
         mock.patch.object(host, "current", lambda: processor),
         mock.patch.multiple(cost, TASK=[500, cost.TASK][seed % 2], PRIVATE_BYTES=[64, 4096, 2**22][seed % 3]),
     ):
@@ -199,5 +161,5 @@ class TestKernelLifetime:
         assert name not in self.loaded_after_another()
         with pytest.raises(jax.errors.JaxRuntimeError, match="Lower the function again"):
             serialize_executable.deserialize_and_load(*stored)
-        lowered, _ = self.lowered(103.0)
+        _kept = self.lowered(103.0)
         assert_close(serialize_executable.deserialize_and_load(*stored)(self.X), 103.0 * self.X.sum(0))

@@ -12,7 +12,13 @@ import numpy as np
 from jaxgk.ir.expr import BF16, BOOL, F16, F32, F64, I32, I64
 
 _FLOATS = {F16: "half", F32: "float", F64: "double", BF16: "i16", BOOL: "i1"}
-_ON_POSITIONS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "urem": operator.mod}
+_ON_POSITIONS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "udiv": operator.floordiv,
+    "urem": operator.mod,
+}
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -107,7 +113,7 @@ class Builder:
     def binary(self, op: str, a: Value, b: Value | int) -> Value:
         a, b = self.alike(a, b if isinstance(b, Value) else constant(b, a.dtype))
         if op in _ON_POSITIONS and a.dtype == I64 and b.known is not None:
-            if op != "urem" and b.known == (op == "mul"):
+            if op != "urem" and b.known == (op in ("mul", "udiv")):
                 return a
             if a.known is not None and abs(result := _ON_POSITIONS[op](a.known, b.known)) < 2**63:
                 return constant(result)
@@ -198,9 +204,9 @@ class Builder:
         self._known, self._variables = known, before
 
     @contextlib.contextmanager
-    def repeat(self, condition: Callable[[], Value], is_entered: Value | None = None) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], Value], is_entered: bool = False) -> Iterator[None]:
         """A while loop, with its test at the bottom."""
-        with self.when(is_entered or condition()):
+        with self.when(constant(True, BOOL) if is_entered else condition()):
             head, before, entering = self.fresh(), self._variables, self._block
             self._begin(f"label %{head}", head)
             heads = {name: value._replace(name="%" + self.fresh()) for name, value in before.items()}
@@ -215,13 +221,13 @@ class Builder:
             self._begin(f"{again}, label %{head}, label %{head}.end", f"{head}.end")
 
     @contextlib.contextmanager
-    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value, stop: Value, step: int = 1, is_entered: bool = False) -> Iterator[Value]:
         length = self.binary("sub", stop, start).known
         if length is not None and 0 < length <= step:
             yield start
             return
-        counter, is_entered = self.variable(start), None if length is None else constant(length > 0, BOOL)
-        with self.repeat(lambda: self.binary("icmp slt", self.get(counter), stop), is_entered):
+        counter = self.variable(start)
+        with self.repeat(lambda: self.binary("icmp slt", self.get(counter), stop), is_entered or (length or 0) > 0):
             yield (position := self.take(counter))
             self.set(counter, self.binary("add nsw", position, step))
         self.take(counter)

@@ -1,4 +1,4 @@
-"""A sweep as one call of native code."""
+"""A sweep or a product as one call of native code."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, Var
 from jax.interpreters import mlir
 
-from jaxgk.backends.cpu import host, module, native, phases
+from jaxgk.backends.cpu import blocking, host, module, native, phases
+from jaxgk.ir import products
 from jaxgk.ir.index import Buffer
+from jaxgk.ir.kernel import Kernel
 from jaxgk.ir.sweeps import Sweep
 
 
@@ -35,13 +37,26 @@ native_p.def_abstract_eval(lambda *_, call: call.types)
 mlir.register_lowering(native_p, lambda ctx, *operands, call: call(ctx, *operands))
 
 
-def run(
-    sweep: Sweep, arrays: dict[Buffer, Any], types: Sequence[Any], reusable: list[tuple[Buffer, Buffer]]
-) -> list[Any]:
-    """The sweep's outputs, of the given `types`. `reusable` inputs may become the outputs that they are paired with."""
-    launch = phases.launch(sweep, reusable)
+def call(launch: phases.Launch, arrays: dict[Buffer, Any], types: Sequence[Any]) -> list[Any]:
+    """The first of the launch's outputs, which have the given `types`."""
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
     # Scratch is declared as bytes, because JAX may not allow its 64-bit types.
     results += [ShapedArray((buffer.nbytes,), np.dtype(np.uint8)) for buffer in launch.outputs[len(types) :]]
-    call = _Call(native.load(module.text(launch, host.current()), host.current()), results, launch.aliases)
-    return native_p.bind(*(arrays[buffer] for buffer in launch.inputs), call=call)[: len(types)]
+    lowering = _Call(native.load(module.text(launch, host.current()), host.current()), results, launch.aliases)
+    return native_p.bind(*(arrays[buffer] for buffer in launch.inputs), call=lowering)[: len(types)]
+
+
+def run(sweep: Sweep, arrays: dict[Buffer, Any], types: Sequence[Any], reusable: list[tuple[Buffer, Buffer]]) -> list:
+    """The sweep's outputs. `reusable` inputs may become the outputs that they are paired with."""
+    return call(phases.launch(sweep, reusable), arrays, types)
+
+
+def run_product(kernel: Kernel, values: dict[Var, Any], reusable: list[tuple[Var, Var]]) -> list[Any]:
+    found = products.of(kernel.eqns, kernel.outputs)
+    assert found
+    product, buffer = found
+    pairs = [(buffer(source), buffer(result)) for source, result in reusable]
+    launch = phases.launch_product(blocking.choose(product, host.current()), pairs)
+    outputs = sorted(kernel.outputs, key=lambda var: launch.outputs.index(buffer(var)))
+    results = call(launch, {buffer(var): value for var, value in values.items()}, [var.aval for var in outputs])
+    return [results[outputs.index(var)] for var in kernel.outputs]

@@ -3,47 +3,27 @@
 import math
 import sys
 
-from jaxgk.backends.cpu import arithmetic, loops, runtime, schedule
+from jaxgk.backends.cpu import arithmetic, loops, multiply, runtime, schedule
 from jaxgk.backends.cpu.builder import Builder, Value, constant
 from jaxgk.backends.cpu.host import Host
-from jaxgk.backends.cpu.memory import Memory
-from jaxgk.backends.cpu.phases import TASK, Launch, Phase
+from jaxgk.backends.cpu.phases import Launch, Phase, ProductPhase
+from jaxgk.backends.cpu.task import Task
 from jaxgk.backends.cpu.values import Position, Scope
-from jaxgk.backends.stages import is_local
 from jaxgk.ir import rows
 from jaxgk.ir.expr import BOOL, I64, walk
 from jaxgk.ir.index import Buffer
 
 HUGE_BYTES = 4 * 2**20  # from which an output is worth asking huge pages for
-_TASK, _TASKS = Value("%task", I64), Value("%tasks", I64)
 
 
-class _PhaseWriter:
-    def __init__(self, phase: Phase, arguments: list[Buffer], host: Host) -> None:
-        self.phase, self.host, self.b = phase, host, Builder(host.has("avx512f"))
-        self._pointers = {}
-        for number, buffer in enumerate(arguments):
-            self._pointers[buffer.name] = self.b.named(
-                f"load ptr, ptr {self.b.pointer('%buffers', I64, constant(number))}"
-            )
-        opaque_true = self.b.binary("icmp ne", Value(self.b.named("load volatile i64, ptr %buffers"), I64), 0)
-        self.scope = Scope(self.b, Memory(self.b, self._pointer, opaque_true), {TASK: Position(_TASK)})
-
-    def _pointer(self, buffer: Buffer) -> str:
-        if is_local(buffer) and buffer.name not in self._pointers:
-            self._pointers[buffer.name] = self.b.stack(arithmetic.memory_type(buffer.dtype), buffer.size)
-        return self._pointers[buffer.name]
-
-    def _share(self, count: int) -> tuple[Value, Value]:
-        """This task's part of `range(count)`."""
-        b = self.b
-        start, stop = (b.binary("udiv", b.binary("mul", b.binary("add", _TASK, n), count), _TASKS) for n in (0, 1))
-        return start, stop
+class _RowWriter:
+    def __init__(self, task: Task, phase: Phase) -> None:
+        self.task, self.phase, self.host, self.b, self.scope = task, phase, task.host, task.b, task.scope
 
     def _stages(self, scope: Scope, filled: Value, grain: int) -> None:
         slot = self.phase.slot
         known = {slot: loops.Range(constant(0), filled, grain)}
-        ragged = slot if grain != slot.extent else None
+        ragged = frozenset({slot} if grain != slot.extent else ())
         for number, whole in enumerate(self.phase.stages):
             first = schedule.choose(whole, self.host, ragged)
             for stage in schedule.hoisted(whole, first, slot, f"hoisted{number}"):
@@ -51,7 +31,7 @@ class _PhaseWriter:
 
     def _consecutive_rows(self) -> None:
         b, count, block = self.b, self.phase.count, self.phase.slot.extent
-        with b.loop(*self._share(-(-count // block))) as number:
+        with b.loop(*self.task.share(-(-count // block))) as number:
             start = b.binary("mul", number, block)
             left = b.intrinsic("smin", b.binary("sub", constant(count), start), constant(block))
             scope = self.scope.inner({self.phase.start: Position(start)})
@@ -62,10 +42,10 @@ class _PhaseWriter:
     def _owned_rows(self) -> None:
         b, phase, owner = self.b, self.phase, self.phase.owner
         assert owner is not None
-        low, high = self._share(owner.extent)
+        low, high = self.task.share(owner.extent)
         for position in range(0, phase.chosen.size, 8):  # prefetches read past the slots that are filled
             b.store(
-                b.pointer(self._pointer(phase.chosen), I64, constant(position)),
+                b.pointer(self.task.pointer(phase.chosen), I64, constant(position)),
                 constant(0, I64, min(8, phase.chosen.size - position)),
             )
         next_row = b.variable(constant(0))
@@ -80,7 +60,7 @@ class _PhaseWriter:
                 scope = self.scope.inner({rows.row_axis(phase.count): Position(row)})
                 scope.evaluate(walk([owner]), {})
                 key = b.binary("sub", arithmetic.convert(b, scope.value(owner, {}), I64), low)
-                b.store(b.pointer(self._pointer(phase.chosen), I64, slot), row)
+                b.store(b.pointer(self.task.pointer(phase.chosen), I64, slot), row)
                 is_ours = b.binary("icmp ult", key, b.binary("sub", high, low))
                 b.set(filled, b.binary("add", slot, arithmetic.convert(b, is_ours, I64)))
                 b.set(next_row, b.binary("add", row, 1))
@@ -88,9 +68,14 @@ class _PhaseWriter:
             with b.when(b.binary("icmp sgt", slots, 0)):
                 self._stages(self.scope, slots, 1)
 
-    def text(self, name: str) -> str:
+    def write(self) -> None:
         self._owned_rows() if self.phase.owner else self._consecutive_rows()
-        return self.b.text(f"define internal void @{name}(ptr %buffers, i64 %task, i64 %tasks) #0")
+
+
+def _task(phase: Phase | ProductPhase, arguments: list[Buffer], host: Host) -> Task:
+    task = Task(arguments, host)
+    _RowWriter(task, phase).write() if isinstance(phase, Phase) else multiply.write(task, phase)
+    return task
 
 
 def _run(launch: Launch) -> str:
@@ -116,7 +101,7 @@ def _run(launch: Launch) -> str:
 def text(launch: Launch, host: Host) -> str:
     """The module. Its one public function is `@run`."""
     arguments = launch.inputs + launch.outputs
-    writers = [_PhaseWriter(phase, arguments, host) for phase in launch.phases]
+    writers = [_task(phase, arguments, host) for phase in launch.phases]
     functions = [writer.text(f"phase{number}") for number, writer in enumerate(writers)]
     declarations = sorted(set().union(*(writer.b.declarations for writer in writers)))
     width = 8 * host.vector_bytes

@@ -1,4 +1,4 @@
-"""A sweep as parallel phases: clear the accumulators, run the rows, merge the partial results."""
+"""A kernel as parallel phases: clear the accumulators, run the rows, merge the partial results."""
 
 import dataclasses
 import math
@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jaxgk.backends import stages
+from jaxgk.backends.cpu.blocking import Blocking
 from jaxgk.ir import cost, nest, rows
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definition
@@ -15,6 +16,7 @@ from jaxgk.ir.sweeps import Sweep
 from jaxgk.ir.targets import TARGETS
 
 TASK = ix.axis("task", cost.MAX_TASKS)
+SPLIT = ix.axis("split", cost.MAX_TASKS)
 MAX_BLOCK = 1024
 NEAR_BYTES, FAR_BYTES = 24 * 1024, 256 * 1024  # what a block may touch, to stay in the first or second cache
 SPREAD = 4  # copies of a few bins that one task fills in turn
@@ -39,8 +41,19 @@ class Phase:
     chosen: Buffer
 
 
+@dataclasses.dataclass(frozen=True)
+class ProductPhase:
+    blocking: Blocking
+    stores: stages.Stage
+    owner: None = None
+
+    @property
+    def tasks(self) -> int:
+        return self.blocking.tasks
+
+
 class Launch(NamedTuple):
-    phases: list[Phase]
+    phases: list[Phase | ProductPhase]
     inputs: list[Buffer]
     outputs: list[Buffer]  # the sweep's, and then scratch
     aliases: dict[int, int]  # input to output
@@ -158,3 +171,33 @@ def launch(sweep: Sweep, reusable: Iterable[tuple[Buffer, Buffer]] = ()) -> Laun
 
 def _starts(sweep: Sweep, buffer: Buffer) -> int:
     return sum(definition.start == buffer for definition in sweep.definitions)
+
+
+def _after_splits(blocking: Blocking, total: Expr) -> Phase:
+    """Makes a product's results from the sum of its partial ones."""
+    product = blocking.product
+    span = (*product.batch, *product.rows)
+    count = cost.points(span)
+    slot = ix.axis("slot", min(count, cost.LANES))
+    start = ix.axis("start", count if slot.extent < count else 1)
+    row = dict(zip(span, ix.unflatten(start + slot, [axis.extent for axis in span]), strict=True))
+    stage = nest.replaced(nest.replaced(product.stores, {product.total: total}), row)
+    stage = [dataclasses.replace(store, axes=(*slot.axes, *product.columns)) for store in stage]
+    tasks = cost.tasks_for(cost.traffic(product.stores[0].buffer.nbytes * blocking.splits), -(-count // slot.extent))
+    return Phase(count, tasks, slot, start, [stage], None, Buffer("local.chosen", I64, 1))
+
+
+def launch_product(blocking: Blocking, reusable: Iterable[tuple[Buffer, Buffer]] = ()) -> Launch:
+    product, aliases = blocking.product, dict[int, int]()
+    inputs, outputs = product.inputs, [store.buffer for store in product.stores]
+    for source, result in reusable:
+        if product.can_overwrite(source, result) and outputs.index(result) not in aliases.values():
+            aliases.setdefault(inputs.index(source), outputs.index(result))
+    if blocking.splits == 1:
+        return Launch([ProductPhase(blocking, product.stores)], inputs, outputs, aliases)
+    axes = product.stores[0].axes
+    size, at = cost.points(axes), ix.flatten(axes, [axis.extent for axis in axes])
+    partial = Buffer("partial", product.total.dtype, blocking.splits * size)
+    terms = [ix.load(partial, at + split * size) for split in range(blocking.splits)]
+    first = ProductPhase(blocking, [nest.Statement(partial, axes, SPLIT * size + at, product.total)])
+    return Launch([first, _after_splits(blocking, sum(terms[1:], terms[0]))], inputs, [*outputs, partial], aliases)

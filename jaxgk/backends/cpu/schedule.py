@@ -174,7 +174,7 @@ def _with_short_chains(schedule: Schedule, stage: Stage) -> Schedule:
     return dataclasses.replace(schedule, loops=(*outer, strip, inner))
 
 
-def _candidates(order: list[Index], lanes: int, ragged: Index | None, contiguous: set[Index]) -> Iterator[Schedule]:
+def _candidates(order: list[Index], lanes: int, ragged: frozenset[Index], contiguous: set[Index]) -> Iterator[Schedule]:
     for vector in order:
         width = min(lanes, 1 << (vector.extent - 1).bit_length())
         steps, others = -(-vector.extent // width), [axis for axis in order if axis is not vector]
@@ -189,15 +189,15 @@ def _candidates(order: list[Index], lanes: int, ragged: Index | None, contiguous
         )
         for unrolls in blockings:
             loops = [Loop(axis, unrolls.get(axis, 1)) for axis in others]
-            if steps <= 8 and vector is not ragged:
+            if steps <= 8 and vector not in ragged:
                 yield Schedule(vector, width, tuple(loops), (vector,))
             for position, unroll in itertools.product(range(max(len(loops) - 2, 0), len(loops) + 1), (1, 2, 4)):
                 if unroll <= steps:
                     yield Schedule(vector, width, (*loops[:position], Loop(vector, unroll), *loops[position:]))
 
 
-def choose(stage: Stage, host: Host, ragged: Index | None) -> Schedule:
-    """The fastest schedule. The `ragged` axis has a length that is only known at run time."""
+def choose(stage: Stage, host: Host, ragged: frozenset[Index]) -> Schedule:
+    """The fastest schedule. The `ragged` axes have lengths that are only known at run time."""
     if not stage[0].axes:
         return Schedule(None, 1, ())
     estimator = _Estimator(stage)

@@ -1,0 +1,89 @@
+"""Makes a kernel of each full matrix product and convolution, with the views before it and the map after it."""
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgk.ir import products
+from jaxgk.ir.elementwise import ELEMENTWISE
+from jaxgk.ir.expr import BF16
+from jaxgk.ir.kernel import Kernel, is_kernel, pruned
+from jaxgk.ir.program import Program, needed_for, producers, size, users, variables
+from jaxgk.ir.rules import VIEWS
+from jaxgk.passes.context import Context
+
+SMALLEST = 2**20  # multiplications
+LIBRARY_SIDE = 512  # with every side this long, copies and maps are lost beside the multiplications
+MAX_EQUATIONS = 48  # of the map
+_MOVES = VIEWS | {"dynamic_slice", "convert_element_type"}
+_MAPS = _MOVES | ELEMENTWISE
+
+
+def refusal(eqn: JaxprEqn, context: Context) -> str | None:
+    """Why XLA keeps an equation of `PRODUCTS` that is in no cluster."""
+    if context.target.name != "cpu":
+        return context.refusal(eqn)
+    if (
+        reason := context.no_kernels
+        or context.table_refusal(eqn.primitive.name, "dot_general")
+        or products.refusal(eqn)
+    ):
+        return reason
+    rows, columns, terms = sides = products.sides(eqn)
+    if context.options.backend == "kernels":
+        return None
+    if size(eqn.outvars[0]) * terms < SMALLEST or min(rows, columns) < 8:
+        return "is too small a product to gain from a kernel"
+    if min(sides) >= LIBRARY_SIDE:
+        return "is a large product, which XLA's library runs at the processor's peak"
+    if eqn.primitive.name == "dot_general" and all(atom.aval.dtype == BF16 for atom in eqn.invars):
+        return "multiplies bfloat16, for which XLA's library may have faster instructions"
+    return None
+
+
+def _moves(program: Program, context: Context) -> dict[Var, JaxprEqn]:
+    """The equations that only move or convert elements, and are not fused with other work."""
+    moves: dict[Var, JaxprEqn] = {}
+    for eqn in program.eqns:
+        inner = Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]
+        if all(e.primitive.name in _MOVES and not context.refusal(e) for e in inner):
+            moves.update(producers(inner))
+    return moves
+
+
+def _kernel(eqns: list[JaxprEqn], outputs: list[Var], recomputed: frozenset[Var]) -> Kernel | None:
+    kernel = Kernel(needed_for(outputs, producers(eqns), lambda _: False), outputs, "cpu", recomputed=recomputed)
+    found = products.of(kernel.eqns, outputs)
+    if found is None:
+        return None
+    product, buffer = found
+    pairs = ((a, b) for a in kernel.inputs for b in outputs if product.can_overwrite(buffer(a), buffer(b)))
+    return kernel.replace(is_product=True, in_place=frozenset(pairs))
+
+
+def _is_map(eqn: JaxprEqn) -> bool:
+    if not is_kernel(eqn) or (kernel := Kernel.of(eqn)).backend != "cpu" or kernel.is_product:
+        return False
+    return len(kernel.eqns) <= MAX_EQUATIONS and _MAPS.issuperset(kernel.primitives)
+
+
+def multiply(program: Program, context: Context) -> Program:
+    chosen = [eqn for eqn in program.eqns if eqn.primitive.name in products.PRODUCTS and not refusal(eqn, context)]
+    if not chosen:
+        return program
+    moves, readers, results = _moves(program, context), users(program.eqns), set(variables(program.outputs))
+    replaced: dict[int, list[JaxprEqn]] = {}
+    for eqn in chosen:
+        own, (result,) = [*needed_for(eqn.invars, moves, lambda _: False), eqn], eqn.outvars
+        first, *others = readers[result] or [eqn]
+        # Results that XLA would have to transpose are written that way at once.
+        is_view = first.primitive.name == "transpose" and not context.refusal(first)
+        after = Kernel([first], first.outvars) if is_view else Kernel.of(first) if _is_map(first) else None
+        if after and id(first) not in replaced:
+            outputs = [*after.outputs, *([result] if others or result in results else [])]
+            if kernel := _kernel([*own, *after.eqns], outputs, after.recomputed):
+                replaced[id(eqn)], replaced[id(first)] = [], [kernel.equation()]
+                for var in outputs:
+                    moves.pop(var, None)
+                continue
+        if kernel := _kernel(own, [result], frozenset()):
+            replaced[id(eqn)] = [kernel.equation()]
+    return pruned(program.with_eqns(new for eqn in program.eqns for new in replaced.get(id(eqn), [eqn])))

@@ -1,0 +1,46 @@
+"""Running generated kernels where an access outside a buffer ends the process."""
+
+import ctypes
+import mmap
+
+import jax
+import numpy as np
+
+from jaxgk.backends.cpu import host, module, native
+from tests.helpers import spec
+
+LIBC = ctypes.CDLL(None)
+
+
+def guarded(data, at_the_end):
+    """A copy of some bytes that touches a page which nothing may read or write."""
+    pages = -(-len(data) // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - len(data) if at_the_end else mmap.PAGESIZE
+    memory[start : start + len(data)] = data
+    return memory[start : start + len(data)]
+
+
+def run_against_guard_pages(launch, arrays, types):
+    """Stands in for `call.call`. It calls every task itself, with the buffers first after, then before, a guard."""
+    tasks = [(number, task, phase.tasks) for number, phase in enumerate(launch.phases) for task in range(phase.tasks)]
+    calls = "".join(f"call void @phase{n}(ptr %buffers, i64 {task}, i64 {count})\n" for n, task, count in tasks)
+    text = module.text(launch, host.current()).replace("@run(", "@unused(")
+    text += f"\ndefine void @run(ptr %buffers) {{\n{calls}ret void\n}}"
+    lease = native.load(text, host.current())
+
+    def run(*inputs):
+        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native._loader().kernels[lease.name].entry.run)
+        for at_the_end in (False, True):
+            buffers = [guarded(np.asarray(data), at_the_end) for data in inputs]
+            buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in launch.outputs]
+            for source, result in launch.aliases.items():
+                buffers[len(inputs) + result][:] = buffers[source]
+            handler((ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers)))
+        return [np.array(buffer) for buffer in buffers[len(inputs) :][: len(types)]]
+
+    shapes = [spec(buffer.nbytes, dtype="uint8") for buffer in launch.outputs[: len(types)]]
+    results = jax.pure_callback(run, shapes, *(arrays[buffer].ravel().view(np.uint8) for buffer in launch.inputs))
+    return [result.view(kind.dtype).reshape(kind.shape) for result, kind in zip(results, types, strict=True)]
