@@ -14,14 +14,22 @@ CASES = {
     "exit with work in flight": "results = [function(x) for _ in range(300)]\nprint('done')",
     "interrupt while compiling": """
 import signal
-from jaxgk.backends.cpu import native
-compile_ = native.object_code
-native.object_code = lambda *args: signal.raise_signal(signal.SIGINT)
+from jaxgk.backends.cpu.compiler import Compilation
+jaxgk.optimize(lambda x: x.sum(0))(x)
+compile_ = Compilation.object_code
+Compilation.object_code = lambda *args: signal.raise_signal(signal.SIGINT)
 try:
     function(x)
 except KeyboardInterrupt:
-    native.object_code = compile_
+    Compilation.object_code = compile_
     print('done' if function(x)[0] == 600 else 'wrong')
+""",
+    "compiling after the main thread has ended": """
+import threading
+def later():
+    threading.main_thread().join()
+    print('done' if function(x)[0] == 600 else 'wrong')
+threading.Thread(target=later).start()
 """,
     "spawned workers": """
 import multiprocessing

@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import accumulations, rules
+from jaxgk.ir import accumulations, cost, rules
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definer, Definition, factored
 from jaxgk.ir.expr import TRUE, Expr, convert, held_as, select, substitute, walk
@@ -70,24 +69,43 @@ def _of_dot(eqn: JaxprEqn) -> Generator[Read, Expr, _Factors]:
     return _Factors(tuple(at[place] for place in space.kept), tuple(at[p] for p in space.reduced), first, second)
 
 
+def groups(eqn: JaxprEqn) -> int:
+    """Of a convolution. It may have groups of features or of samples, but not both."""
+    return eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+
+
 def _of_convolution(eqn: JaxprEqn) -> Generator[Read, Expr, _Factors]:
     params, (image, weights) = eqn.params, eqn.invars
     of_image, of_weights, of_result = params["dimension_numbers"]
     samples, features, *extents = (shape(eqn.outvars[0])[dimension] for dimension in of_result)
-    (sample, *places), (feature,) = _axes("l", [samples, *extents]), _axes("r", [features])
-    channel, *taps = terms = _axes("t", [shape(weights)[dimension] for dimension in of_weights[1:]])
-    inside, positions = TRUE, []
-    for d, (place, tap) in enumerate(zip(places, taps, strict=True)):
-        spread = place * params["window_strides"][d] + tap * params["rhs_dilation"][d]
-        position, is_real = rules.unpadded(
-            spread, shape(image)[of_image[d + 2]], params["padding"][d][0], params["lhs_dilation"][d] - 1
-        )
+    group = ix.axis("b", groups(eqn))
+    (sample, *places), (feature,) = _axes("l", [samples, *extents]), _axes("r", [features // group.extent])
+    feature += group * feature.extent
+    channel, *taps = terms = list(_axes("t", [shape(weights)[dimension] for dimension in of_weights[1:]]))
+    source = [sample, channel]
+    source[params["feature_group_count"] > 1] += group * source[params["feature_group_count"] > 1].extent
+    dims, is_weight, inside, positions = shape(image), TRUE, TRUE, []
+    for d, dimension in enumerate(of_image[2:]):
+        stride, spacing, gap = (params[name][d] for name in ("window_strides", "rhs_dilation", "lhs_dilation"))
+        low, count = params["padding"][d][0], taps[d].extent
+        if gap > 1 and stride == spacing == 1 and extents[d] % gap == 0:
+            # Each phase of the result meets real pixels at its own few taps, and so is a product of its own.
+            phase, terms[d + 1] = ix.axis(f"b{d}", gap), ix.axis(f"t{d + 1}", -(-count // gap))
+            places[d] = ix.axis(f"l{d + 1}", extents[d] // gap) * gap + phase
+            taps[d] = terms[d + 1] * gap + (low - phase) % gap
+            is_weight &= ix.within(taps[d], count)
+        position, is_real = rules.unpadded(places[d] * stride + taps[d] * spacing, dims[dimension], low, gap - 1)
+        if gap == 1 and dimension == len(dims) - 2 and len(dims) - 1 in of_image[:2] and dims[-1] < cost.LANES:
+            # The same condition, in a form that lets a few channels join the axis before them in one vector.
+            last = source[of_image.index(len(dims) - 1)]
+            is_real = ix.within(position * dims[-1] + last, dims[dimension] * dims[-1])
         positions.append(position)
         inside &= is_real
-    pixel = yield Read(image, tuple(rules.unpermute([sample, channel, *positions], of_image)), inside)
-    weight = yield Read(weights, tuple(rules.unpermute([feature, channel, *taps], of_weights)))
+    inside &= is_weight
+    pixel = yield Read(image, tuple(rules.unpermute([*source, *positions], of_image)), inside)
+    weight = yield Read(weights, tuple(rules.unpermute([feature, channel, *taps], of_weights)), is_weight)
     result = tuple(rules.unpermute([sample, feature, *places], of_result))
-    return _Factors(result, terms, select(inside, pixel, 0), weight)
+    return _Factors(result, tuple(terms), select(inside, pixel, 0), select(is_weight, weight, 0))
 
 
 def sides(eqn: JaxprEqn) -> tuple[int, int, int]:
@@ -96,7 +114,7 @@ def sides(eqn: JaxprEqn) -> tuple[int, int, int]:
         return accumulations.sides(eqn)
     weights = shape(eqn.invars[1])
     features = weights[eqn.params["dimension_numbers"].rhs_spec[0]]
-    return math.prod(shape(eqn.outvars[0])) // features, features, math.prod(weights) // features
+    return math.prod(shape(eqn.outvars[0])) // features, features // groups(eqn), math.prod(weights) // features
 
 
 def refusal(eqn: JaxprEqn) -> str | None:
@@ -105,10 +123,6 @@ def refusal(eqn: JaxprEqn) -> str | None:
         return reason
     if held_as(eqn.outvars[0].aval.dtype).kind != "f":
         return "multiplies integers"
-    if eqn.primitive is lax.conv_general_dilated_p and (
-        eqn.params["feature_group_count"] > 1 or eqn.params["batch_group_count"] > 1
-    ):
-        return "convolves in groups"
     return None
 
 
@@ -162,7 +176,7 @@ def of(eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> tuple[Product, Calla
     stored = _stores(definitions, buffer, ix.flatten(factors.result, dims), convert(total, result.aval.dtype))
     if stored is None:
         return None
-    domain = tuple(axis for axis in (*factors.result, *factors.terms) if axis.axes)
+    domain = tuple(axis for index in (*factors.result, *factors.terms) for axis, _ in index.terms)
     domain, roots = factored(domain, [convert(factors.left, held), convert(factors.right, held), *stored])
     loads = sorted((node for node in walk(roots[:2]) if node.op == "load"), key=lambda node: -node.attr.size)
     is_swapped = any(axis.name[0] == "l" and roots[2].stride(axis) == 1 for axis in domain)

@@ -28,7 +28,9 @@ def refusal(eqn: JaxprEqn, context: Context) -> str | None:
     ):
         return reason
     rows, columns, terms = sides = products.sides(eqn)
-    if context.options.backend == "kernels":
+    # XLA's library takes neither of these, and its own loops are a hundred times slower.
+    is_slow_in_xla = eqn.primitive.name != "dot_general" and (context.in_loop or products.groups(eqn) > 1)
+    if context.options.backend == "kernels" or (is_slow_in_xla and size(eqn.outvars[0]) * terms >= SMALLEST // 16):
         return None
     if size(eqn.outvars[0]) * terms < SMALLEST or min(rows, columns) < 8:
         return "is too small a product to gain from a kernel"

@@ -1,6 +1,7 @@
 """Computes a value again in the kernel that reads it, instead of holding it in memory until then."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context
 
 _SUMS = frozenset({"reduce_sum", "dot_general", "scatter-add", "scatter-sub"})
+SMALLEST_EDGE = 64 * 1024  # bytes that the cost model bothers with
 ROUNDS = 2  # one exposes the next
 
 
@@ -42,6 +44,17 @@ class _Round:
             sources = {self.home[var] for var in variables(eqn.invars) if var in self.home}
             bits.append(functools.reduce(int.__or__, (bits[source] | 1 << source for source in sources), 0))
         return bits
+
+    @functools.cached_property
+    def _written(self) -> list[int]:
+        """The bytes of all results before each equation."""
+        eqns = self.program.eqns
+        sizes = (sum(map(nbytes, eqn.outvars)) * (eqn.primitive.name not in VIEWS) for eqn in eqns)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    def is_evicted(self, source: int, user: int) -> bool:
+        """Whether enough is written between two equations to push even a small edge out of the cache."""
+        return self._written[user] - self._written[source] > 4 * cost.CACHE_BYTES
 
     def is_long_lived(self, source: int, user: int) -> bool:
         others = {reader for var in self.program.eqns[source].outvars for reader in self.readers[var]}
@@ -104,7 +117,8 @@ def _by_thresholds(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int,
 
 
 def _by_cost(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user: int) -> bool:
-    if 2 * graph.saving(edge, clone, user) < nbytes(edge):
+    is_small = nbytes(edge) <= cost.CACHE_BYTES
+    if (is_small and not graph.is_evicted(source, user)) or 2 * graph.saving(edge, clone, user) < nbytes(edge):
         return False
     later = [reader for reader in graph.readers[edge] if reader > user]
     if graph.kernels[user].is_declined or any(reader not in graph.kernels for reader in later):
@@ -117,6 +131,7 @@ def _by_cost(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user:
     at_hand = sum(cost.traffic(nbytes(var)) for var in free_variables(clone) if user in graph.readers[var])
     is_stored_anyway = any(reader not in graph.kernels for reader in graph.readers[edge])
     allowed = 3 * cost.traffic(nbytes(edge)) if is_stored_anyway else cost.keeping(nbytes(edge))
+    allowed *= cost.MEMORY_BYTE / cost.CACHE_BYTE if is_small else 1
     return (effort.arithmetic + effort.traffic - at_hand) * (1 + len(later)) <= allowed
 
 
@@ -144,7 +159,7 @@ def recompute(program: Program, context: Context) -> Program:
     rules = [_by_thresholds if context.options.has_thresholds else _by_cost]
     for rule in rules + [_by_sparsity] * bool(context.options.enable_csr_fusion):
         for _ in range(ROUNDS):
-            before, program = program, _Round(program, context).run(rule, cost.CACHE_BYTES if rule is _by_cost else 0)
+            before, program = program, _Round(program, context).run(rule, SMALLEST_EDGE if rule is _by_cost else 0)
             if program is before:
                 break
     return program

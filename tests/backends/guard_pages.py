@@ -30,6 +30,7 @@ def run_against_guard_pages(launch, arrays, types):
     text = module.text(launch, host.current()).replace("@run(", "@unused(")
     text += f"\ndefine void @run(ptr %buffers) {{\n{calls}ret void\n}}"
     lease = native.load(text, host.current())
+    native.finish(lease)
 
     def run(*inputs):
         handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native._loader().kernels[lease.name].entry.run)

@@ -14,7 +14,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxgk
-from jaxgk.backends.cpu import call, host, native
+from jaxgk.backends.cpu import call, compiler, host, native
 from jaxgk.ir import cost
 from tests import random_programs
 from tests.backends.guard_pages import run_against_guard_pages
@@ -84,16 +84,16 @@ def test_kernels_compile_for_aarch64(seed):
     arm, compiled = host.Host("aarch64-unknown-linux-gnu", "neoverse-n1", ""), []
 
     def load(text, processor):
-        compiled.append(native.object_code(text, processor, assembly=True))
+        compiled.append(compiler.Compilation(text, processor).assembly())
         return native.Lease("unlinked")
 
     with (
         jax.enable_x64(True),
         mock.patch.object(host, "current", lambda: arm),
-        mock.patch.object(native, "load", load),
+        mock.patch.multiple(native, load=load, finish=lambda _: None),
     ):
         jaxgk.optimize(function, backend="kernels").lower(*args)
-    assert any(b".4s" in code or b".2d" in code for code in compiled)
+    assert any(".4s" in code or ".2d" in code for code in compiled)
 
 
 def test_kernels_for_another_processor_have_other_names():

@@ -79,7 +79,7 @@ def test_options_edit_the_table(options, expected):
 )
 def test_only_thin_products_are_clustered(columns, target, options, is_fused):
     report = rewritten(lambda xp, x, w: (x + 1) @ w, whole(40, 24), whole(24, columns), target=target, **options)
-    assert ("dot_general" in fused(report)) == is_fused
+    assert any({"add", "dot_general"} <= set(kernel.primitives) for kernel in report.kernels) == is_fused
 
 
 def test_path_that_leaves_and_comes_back_drops_the_producer_and_its_ancestors():

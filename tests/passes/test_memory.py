@@ -79,7 +79,7 @@ def test_loss_between_forward_and_backward_makes_two_loops():
 
 def test_gradient_of_a_maximum_still_finds_it():
     gradient = jax.grad(lambda w, x: jnp.sqrt(jnp.tanh(x @ w).max(1).mean()))
-    assert tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="7.5MiB"))
+    assert tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="6MiB"))
 
 
 def test_random_bits_do_not_change():

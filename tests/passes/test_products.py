@@ -67,13 +67,17 @@ def test_random_convolution_and_its_gradient(seed):
     layouts += layouts[:1]
     sizes = dict(zip("NHWCO", map(int, rng.choice([1, 3, 5, 8, 17], 5) + np.array([0, 5, 5, 0, 0])), strict=True))
     taps = sizes | {"I": sizes["C"]} | {axis: int(rng.integers(1, 4)) for axis in spatial}
+    groups = int(rng.choice([1, 1, 2, 3]))
+    sizes["C"], taps["O"] = sizes["C"] * groups, (taps["O"] + 1) * groups
     image, weights = whole(*(sizes[x] for x in layouts[0])), whole(*(taps[x] for x in layouts[1]))
     strides, spread, dilation = (tuple(rng.choice([1, 1, 2], rank).tolist()) for _ in range(3))
     padding = [(int(rng.integers(-1, 3)), int(rng.integers(0, 3))) for _ in spatial]
 
     def function(image, weights):
         result, back = jax.vjp(
-            lambda x, w: lax.conv_general_dilated(x, w, strides, padding, spread, dilation, layouts), image, weights
+            lambda x, w: lax.conv_general_dilated(x, w, strides, padding, spread, dilation, layouts, groups),
+            image,
+            weights,
         )
         return jax.nn.relu(result + 1), back(jnp.sign(result))
 

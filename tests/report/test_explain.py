@@ -46,7 +46,7 @@ def test_everything_left_to_xla_has_a_reason():
 
     report = jaxgk.explain(function)(spec(64, 64), spec(9000, dtype="float8_e5m2"))
     reasons = {item.name: item.reason for item in report.left_to_xla}
-    assert reasons["dot_general"] == "is a full matrix product"
+    assert reasons["dot_general"] == "is too small a product to gain from a kernel"
     assert reasons["sort"] == "has no index rule"
     assert "float8_e5m2" in reasons["mul"]
     assert "fewer than" in reasons[report.kernels[0].name]

@@ -7,6 +7,7 @@ import math
 from jaxgk.backends.cpu.host import Host
 from jaxgk.ir import cost
 from jaxgk.ir import index as ix
+from jaxgk.ir.expr import I64
 from jaxgk.ir.index import Index
 from jaxgk.ir.products import Product
 
@@ -35,7 +36,7 @@ class Cut:
 
     @property
     def piece(self) -> Index:
-        return ix.axis(f"{self.name}.piece", cost.points(self.outer) * self.parts)
+        return Index.make("axis", I64, (), (f"{self.name}.piece", cost.points(self.outer) * self.parts))
 
     @property
     def part(self) -> Index:
@@ -99,8 +100,7 @@ class Blocking:
 
     @property
     def tasks(self) -> int:
-        most = min(math.prod(self.items), cost.MAX_TASKS)
-        return max(1, min(most, int(_multiplications(self.product) / TASK)))
+        return min(math.prod(self.items), cost.MAX_TASKS) if _multiplications(self.product) >= 2 * TASK else 1
 
     @functools.cached_property
     def left_strides(self) -> tuple[int, int] | None:

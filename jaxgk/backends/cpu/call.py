@@ -26,6 +26,7 @@ class _Call:
     aliases: dict[int, int]
 
     def __call__(self, ctx: Any, *operands: Any) -> Any:
+        native.finish(self.lease)
         ctx.module_context.add_keepalive(self.lease)
         lower = jax.ffi.ffi_lowering(native.TARGET, operand_output_aliases=self.aliases)
         return lower(ctx, *operands, kernel=self.lease.name)

@@ -42,10 +42,10 @@ class Memory:
             total = b.binary("add", total, sequence([lane * address.stride for lane in range(lanes)], dtype))
         return b.binary("add", total, arithmetic.convert(b, address.irregular, dtype)) if address.irregular else total
 
-    def prefetch(self, buffer: Buffer, address: Address, lines: int) -> None:
+    def prefetch(self, buffer: Buffer, address: Address, lines: int, is_soon: bool = True) -> None:
         for line in range(lines):
             pointer = self.pointer(buffer, address, line * LINE_BYTES // buffer.dtype.itemsize)
-            self._b.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+            self._b.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {3 if is_soon else 2}, i32 1)")
 
     def _load(self, pointer: str, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
         if mask is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jaxgk.backends.cpu import loops, schedule
+from jaxgk.backends.cpu import loops, prefetch, schedule
 from jaxgk.backends.cpu.blocking import Blocking, Cut
 from jaxgk.backends.cpu.builder import Value, constant
 from jaxgk.backends.cpu.phases import SPLIT, ProductPhase
@@ -48,6 +48,8 @@ class _Writer:
         )
         self.first_row, self.first_sum = ix.axis("first_row", rows.size), ix.axis("first_sum", self.sums.size)
         self.tile_row = ix.axis("tile_row", blocking.tile_rows)
+        self.copy_left = self._copy(product.left, self.block, rows, self.strides)
+        self.copy_right = self._copy(product.right, self.panel, blocking.columns, (1, self.width))
         self.stores = self._over_a_tile(stores)
 
     def _over_a_tile(self, stores: Stage) -> Stage:
@@ -58,12 +60,12 @@ class _Writer:
         axes = tuple(axis for axis in (self.tile_row, *columns.within) if axis.axes)
         return [dataclasses.replace(s, axes=axes) for s in nest.replaced(stores, {self.blocking.product.total: total})]
 
-    def _extent(self, cut: Cut, piece: Value) -> tuple[dict[Index, loops.Range], Value]:
+    def _extent(self, cut: Cut, scope: Scope) -> tuple[dict[Index, loops.Range], Value]:
         """The range of a piece's parted axis if that varies, and the number of its points."""
         b, extent = self.b, cut.parted.extent
         if extent % cut.step == 0:
             return {}, constant(cut.size)
-        start = b.binary("mul", b.binary("urem", piece, cut.parts), cut.step)
+        start = b.binary("mul", b.binary("urem", scope.positions[cut.piece].base, cut.parts), cut.step)
         length = b.intrinsic("smin", b.binary("sub", constant(extent), start), constant(cut.step))
         known = {cut.part: loops.Range(constant(0), length, math.gcd(extent, cut.step))}
         return known, b.binary("mul", length, cost.points(cut.inner))
@@ -71,11 +73,11 @@ class _Writer:
     def _emit(self, scope: Scope, stage: Stage, known: dict[Index, loops.Range]) -> None:
         loops.emit(scope, stage, schedule.choose(stage, self.task.host, frozenset(known)), known)
 
-    def _copy(self, scope: Scope, value: Expr, to: Buffer, cut: Cut, strides: tuple[int, int], known: dict) -> None:
+    def _copy(self, value: Expr, to: Buffer, cut: Cut, strides: tuple[int, int]) -> Stage:
         terms = self.blocking.terms
         axes = (*cut.within, *terms.within) if strides[0] > strides[1] else (*terms.within, *cut.within)
         offset = cut.position * strides[0] + terms.position * strides[1]
-        self._emit(scope, [Statement(to, axes, offset, *substitute([value], self.indices))], known)
+        return [Statement(to, axes, offset, *substitute([value], self.indices))]
 
     def _left_pointer(self, scope: Scope) -> str:
         """To the first row and term of the block."""
@@ -112,51 +114,76 @@ class _Writer:
         for total, place in zip(totals, places, strict=True):
             b.store(place, b.take(total))
 
-    def _item(self, scope: Scope, split: Value, block: Value, group: Value) -> None:
-        b, blocking, product, height = self.b, self.blocking, self.blocking.product, self.blocking.tile_rows
-        first, stop = self.task.share(blocking.terms.piece.extent, split, constant(blocking.splits))
+    def _tiles(self, scope: Scope, following: Scope, number: Value, first: Value, stop: Value) -> None:
+        """Passes the panel of that `number` by the block. The item has the chunks from `first` to `stop`.
+
+        The hardware cannot foresee the `following` panel, so each tile asks for a little of it.
+        """
+        b, blocking, height = self.b, self.blocking, self.blocking.tile_rows
+        chunk, left = scope.positions[blocking.terms.piece].base, self._left_pointer(scope)
+        (_, terms), (_, rows), (known, _) = (
+            self._extent(cut, scope) for cut in (blocking.terms, blocking.rows, blocking.columns)
+        )
+        is_last = b.binary("icmp eq", b.binary("add", chunk, 1), stop)
+        with b.loop(constant(0), rows, height, is_entered=True) as row:
+            count, at = constant(height), constant(0)
+            if rows.known is None or rows.known % height:
+                count = b.intrinsic("smin", b.binary("sub", rows, row), count)
+                known = known | {self.tile_row: loops.Range(constant(0), count, 1)}
+            if self.panel_sums:
+                at = b.binary("add", b.binary("mul", number, self.panel_sums), b.binary("mul", row, self.width))
+            # The last tile moves back rather than read past the operand.
+            back = b.binary("sub", constant(height), count) if blocking.left_strides else constant(0)
+            first_sum = b.binary("add", at, b.binary("mul", back, self.width))
+            tile = scope.inner({self.first_row: Position(row), self.first_sum: Position(first_sum)})
+            prefetch.share_of(
+                following, self.copy_right, b.binary("udiv", row, height), -(-blocking.rows.size // height)
+            )
+            with b.when(is_last):
+                prefetch.share_of(tile, self.stores, constant(0), 1)
+            start = b.pointer(left, self.dtype, b.binary("mul", b.binary("sub", row, back), self.strides[0]))
+            self._keep(self._multiply(start, terms), at, b.binary("icmp sgt", chunk, first))
+            with b.when(is_last):
+                self._emit(tile, self.stores, known)
+
+    def _item(self, scope: Scope, split: Value, group: Value) -> None:
+        b, blocking = self.b, self.blocking
+        rows, columns, terms = blocking.rows, blocking.columns, blocking.terms
+        first, stop = self.task.share(terms.piece.extent, split, constant(blocking.splits))
         first_panel = b.binary("mul", group, blocking.panels)
-        panels = b.binary("sub", constant(blocking.columns.piece.extent), first_panel)
-        row_range, rows = self._extent(blocking.rows, block)
-        is_even = not row_range and blocking.rows.size % height == 0
-        with b.loop(first, stop) as chunk:
-            scope = scope.inner({blocking.terms.piece: Position(chunk)})
-            term_range, terms = self._extent(blocking.terms, chunk)
+        panels = b.intrinsic(
+            "smin", b.binary("sub", constant(columns.piece.extent), first_panel), constant(blocking.panels)
+        )
+        with b.loop(first, stop, is_entered=True) as chunk:
+            scope = scope.inner({terms.piece: Position(chunk)})
+            known = self._extent(terms, scope)[0]
             if not blocking.left_strides:
-                self._copy(scope, product.left, self.block, blocking.rows, self.strides, row_range | term_range)
-            left = self._left_pointer(scope)
-            with b.loop(constant(0), b.intrinsic("smin", panels, constant(blocking.panels))) as number:
+                self._emit(scope, self.copy_left, known | self._extent(rows, scope)[0])
+            with b.loop(constant(0), panels, is_entered=True) as number:
                 panel = b.binary("add", first_panel, number)
-                scope = scope.inner({blocking.columns.piece: Position(panel)})
-                known, _ = self._extent(blocking.columns, panel)
-                self._copy(scope, product.right, self.panel, blocking.columns, (1, self.width), known | term_range)
-                with b.loop(constant(0), rows, height) as row:
-                    count = constant(height)
-                    if not is_even:
-                        count = b.intrinsic("smin", b.binary("sub", rows, row), count)
-                        known = known | {self.tile_row: loops.Range(constant(0), count, 1)}
-                    # The last tile moves back rather than read past the operand.
-                    back = b.binary("sub", constant(height), count) if blocking.left_strides else constant(0)
-                    start = b.pointer(left, self.dtype, b.binary("mul", b.binary("sub", row, back), self.strides[0]))
-                    at = constant(0)
-                    if self.panel_sums:
-                        at = b.binary("add", b.binary("mul", number, self.panel_sums), b.binary("mul", row, self.width))
-                    self._keep(self._multiply(start, terms), at, b.binary("icmp sgt", chunk, first))
-                    at = b.binary("add", at, b.binary("mul", back, self.width))
-                    with b.when(b.binary("icmp eq", b.binary("add", chunk, 1), stop)):
-                        tile = scope.inner({self.first_row: Position(row), self.first_sum: Position(at)})
-                        self._emit(tile, self.stores, known)
+                here = scope.inner({columns.piece: Position(panel)})
+                self._emit(here, self.copy_right, known | self._extent(columns, here)[0])
+                following = {columns.piece: Position(b.binary("add", panel, 1))}
+                if self.panel_sums:
+                    goes_on = b.binary("icmp slt", b.binary("add", number, 1), panels)
+                    following = {
+                        columns.piece: Position(b.select(goes_on, b.binary("add", panel, 1), first_panel)),
+                        terms.piece: Position(b.select(goes_on, chunk, b.binary("add", chunk, 1))),
+                    }
+                self._tiles(here, self.task.scope.inner(here.positions | following), number, first, stop)
 
     def write(self) -> None:
         b, blocking = self.b, self.blocking
         batch = blocking.product.batch
         with b.loop(*self.task.share(math.prod(blocking.items))) as item:
-            digits = []
+            digits: list[Value] = []
             for extent in reversed([*(axis.extent for axis in batch), *blocking.items[1:]]):
                 digits.insert(0, b.binary("urem", item, extent) if extent > 1 else constant(0))
                 item = b.binary("udiv", item, extent)
             axes = (*batch, SPLIT, blocking.rows.piece)
-            self._item(self.task.scope.inner(dict(zip(axes, map(Position, digits), strict=False))), *digits[-3:])
+            self._item(
+                self.task.scope.inner(dict(zip(axes, map(Position, digits), strict=False))), digits[-3], digits[-1]
+            )
 
 
 def write(task: Task, phase: ProductPhase) -> None:

@@ -1,4 +1,4 @@
-"""From LLVM text to machine code that XLA can call by name, for as long as anything can call it."""
+"""Machine code that XLA can call by name, for as long as anything can call it."""
 
 import ctypes
 import functools
@@ -11,29 +11,11 @@ import jax
 import llvmlite.binding as llvm
 
 from jaxgk.backends.cpu import handler, host, runtime
+from jaxgk.backends.cpu.compiler import Compilation
 from jaxgk.backends.cpu.host import Host
 
 TARGET = "jaxgk_kernel"
 KERNELS_PER_LINKER = 32  # a linker takes 170 KB, and frees all of a kernel only when it goes itself
-
-
-@functools.cache
-def _machine(processor: Host) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(processor.triple).create_target_machine(
-        processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
-
-
-def object_code(text: str, processor: Host, assembly: bool = False) -> bytes:
-    """No optimisation pass runs: the text is already vectorised, unrolled and hoisted."""
-    machine = _machine(processor)
-    # A context of its own lets LLVM free the module's types and constants with it.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = processor.triple, str(machine.target_data)
-        module.verify()
-        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 
 
 def _immortal(value: Any) -> Any:
@@ -72,12 +54,13 @@ class _Kernel(NamedTuple):
 
 class _Loader:
     def __init__(self) -> None:
-        code = object_code(handler.LIBRARY + runtime.LIBRARY, host.current())
+        code = Compilation(handler.LIBRARY + runtime.LIBRARY, host.current()).object_code()
         self._linker, self._own_linker = _Linker(), _Linker()
         self._runtime = self._own_linker.link(code, {}, handler.EXPORTS + runtime.EXPORTS)
         self.kernels: dict[str, _Kernel] = {}
         self._leases = weakref.WeakValueDictionary[str, Lease]()
         self._unleased = set[str]()
+        self._compiling: dict[str, Compilation] = {}
         self._retired: list[handler.Entry] = []
         jax.ffi.register_ffi_type(TARGET, {name: self._capsule(name) for name in ("type_id", "type_info")}, "cpu")  # type: ignore[arg-type]
         jax.ffi.register_ffi_target(TARGET, {name: self._capsule(name) for name in ("instantiate", "execute")}, "cpu")
@@ -91,7 +74,10 @@ class _Loader:
     def _unload_unused(self) -> None:
         for name in self._unleased.copy():
             self._unleased.remove(name)
-            if name not in self.kernels or name in self._leases:
+            if name in self._leases:
+                continue
+            self._compiling.pop(name, None)
+            if name not in self.kernels:
                 continue
             entry = self.kernels[name].entry
             if self._function("retire")(entry):
@@ -99,6 +85,14 @@ class _Loader:
                 self._retired.append(entry)
             else:
                 self._unleased.add(name)
+
+    def _is_loaded(self, name: str) -> bool:
+        return name in self.kernels and self.kernels[name].entry.users >= 0  # Ctrl-C can stop an unloading halfway
+
+    def finish(self, name: str) -> None:
+        if name in self._compiling and not self._is_loaded(name):
+            self._load(name, self._compiling[name].object_code())
+        self._compiling.pop(name, None)
 
     def _load(self, name: str, code: bytes) -> None:
         if self._linker.count >= KERNELS_PER_LINKER:
@@ -117,8 +111,9 @@ class _Loader:
             lease = self._leases[name] = Lease(name)
             weakref.finalize(lease, self._unleased.add, name).atexit = False
         self._unload_unused()
-        if name not in self.kernels or self.kernels[name].entry.users < 0:  # the latter if Ctrl-C stopped its unloading
-            self._load(name, object_code(text, processor))
+        if not self._is_loaded(name) and name not in self._compiling:
+            self._compiling[name] = Compilation(text, processor)
+            self._compiling[name].start()
         return lease
 
 
@@ -127,9 +122,15 @@ _loader = functools.cache(lambda: _immortal(_Loader()))
 
 
 def load(text: str, processor: Host) -> Lease:
-    """Compiles a module, unless it is loaded already.
+    """Starts to compile a module, unless it is loaded already.
 
     The name is a hash of the code, so an executable from JAX's persistent cache finds the same kernel or none.
     """
     with _lock:
         return _loader().lease(text, processor)
+
+
+def finish(lease: Lease) -> None:
+    """Waits until XLA can find the kernel."""
+    with _lock:
+        _loader().finish(lease.name)

@@ -1,15 +1,18 @@
-"""Rows that indices pick out of a large table are asked for a few steps early, since the hardware cannot guess them."""
+"""Asking early for what the hardware cannot guess: rows that indices pick out of a table, and pieces of matrices."""
 
 from typing import NamedTuple
 
+from jaxgk.backends.cpu.builder import Value, constant
 from jaxgk.backends.cpu.schedule import LINE_BYTES, Schedule
-from jaxgk.backends.stages import Stage
+from jaxgk.backends.cpu.values import Position, Scope
+from jaxgk.backends.stages import Stage, is_local
 from jaxgk.ir import cost, nest
 from jaxgk.ir import index as ix
 from jaxgk.ir.expr import I64, Expr, rewrite, substitute, walk
 from jaxgk.ir.index import Buffer, Index
 
 LINES_AHEAD = 48
+NEAR_BYTES = 128 * 1024  # an array this small stays in cache
 MAX_LINES = 8  # of one row; by then the hardware has seen a stream
 
 
@@ -26,10 +29,14 @@ def _inside_its_buffer(node: Expr) -> Expr:
     return ix.load(node.attr, ix.clamped(ix.as_value(node.args[0], I64), node.attr.size - 1)[0])
 
 
+def _accesses(stage: Stage) -> list[tuple[Buffer, Index]]:
+    loads = [(node.attr, node.args[0]) for node in walk(nest.roots(stage)) if node.op == "load"]
+    return list(dict.fromkeys([*loads, *((statement.buffer, statement.offset) for statement in stage)]))
+
+
 def of(stage: Stage, schedule: Schedule) -> list[Prefetch]:
-    accesses = [(node.attr, node.args[0]) for node in walk(nest.roots(stage)) if node.op == "load"]
     found: dict[tuple[Buffer, Index], Prefetch] = {}
-    for buffer, offset in [*accesses, *((statement.buffer, statement.offset) for statement in stage)]:
+    for buffer, offset in _accesses(stage):
         picked = [(atom, factor) for atom, factor in offset.terms if atom.op == "data"]
         start = ix.affine(picked)
         along = next((loop.axis for loop in reversed(schedule.loops) if loop.axis in start.axes), None)
@@ -47,3 +54,23 @@ def of(stage: Stage, schedule: Schedule) -> list[Prefetch]:
             (ahead,) = rewrite(substitute([start], {along: along + min(LINES_AHEAD // lines, 16)}), _inside_its_buffer)
             found[buffer, start] = Prefetch(buffer, ahead, lines)
     return list(found.values())
+
+
+def share_of(scope: Scope, stage: Stage, step: Value, steps: int) -> None:
+    """Emits one of several equal steps, which together ask for all that a stage will touch in long runs."""
+    b = scope.b
+    for buffer, offset in _accesses(stage):
+        axes = [axis for axis in stage[0].axes if axis in offset.axes]
+        along = next((axis for axis in axes if offset.stride(axis) == 1), None)
+        if along is None or is_local(buffer) or buffer.nbytes <= NEAR_BYTES:
+            continue
+        others, length = [axis for axis in axes if axis is not along], along.extent * buffer.dtype.itemsize
+        if length < LINE_BYTES or any((offset.stride(axis) or 0) < along.extent for axis in others):
+            continue
+        run, count = ix.axis("run", cost.points(others)), -(-cost.points(others) // steps)
+        point = dict(zip(others, ix.unflatten(run, [axis.extent for axis in others]), strict=True))
+        (start,), first = substitute([offset], point | {along: ix.ZERO}), b.binary("mul", step, count)
+        with b.loop(first, b.intrinsic("smin", b.binary("add", first, count), constant(run.extent))) as number:
+            inner = scope.inner({run: Position(number)})
+            inner.evaluate(walk([start]), {})
+            inner.memory.prefetch(buffer, inner.address(start, {}), -(-length // LINE_BYTES), is_soon=steps == 1)

@@ -1,16 +1,18 @@
 """Runs the regions around the largest temporaries a tile at a time: which axis, and how long a tile."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.ir import cost
 from jaxgk.ir.liveness import Temporary
 from jaxgk.ir.program import Program, nbytes, shape
 from jaxgk.ir.rules import VIEWS
+from jaxgk.passes import products
 from jaxgk.passes.context import Context
 from jaxgk.passes.gain import FRESH_BYTES, FUSED_BY_XLA
 from jaxgk.passes.memory import region as regions
@@ -45,6 +47,11 @@ def _length(count: int, steps: int) -> int:
     return next((length for length in even if length % cost.LANES == 0), even[0] if even else count // steps)
 
 
+def _is_slow_in_a_loop(eqn: JaxprEqn, context: Context) -> bool:
+    is_convolution = eqn.primitive.name == "conv_general_dilated"
+    return is_convolution and bool(products.refusal(eqn, dataclasses.replace(context, in_loop=True)))
+
+
 def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
     graph, thrift, target = region.graph, context.thrift, context.target
     spared = [regions.spared(graph, loop, region.loops, stored) for loop in region.loops]
@@ -73,7 +80,9 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
     steps = min(region.count, -(-live // wanted))
     if thrift.tile_bytes is None:
         # Kernels already work in blocks that fit the cache, and what passes between them only hurts in fresh pages.
-        members = (graph.eqns[number] for loop in region.loops for number in loop.members)
+        members = [graph.eqns[number] for loop in region.loops for number in loop.members]
+        if target.name == "cpu" and any(_is_slow_in_a_loop(eqn, context) for eqn in members):
+            return None
         if live < FRESH_BYTES and not any(context.refusal(e) and e.primitive.name not in FUSED_BY_XLA for e in members):
             return None
         steps = min(steps, int(min(STEP_OVERHEAD * total, saved / 2) / max(each_step, 1)))

@@ -1,0 +1,45 @@
+"""From LLVM text to object code. No optimisation pass runs: the text is already vectorised, unrolled and hoisted."""
+
+import contextlib
+import functools
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+
+from jaxgk.backends.cpu.host import Host
+
+# llvmlite runs one call at a time, but Python can write the next kernel meanwhile.
+_background = ThreadPoolExecutor(1, "jaxgk")
+
+
+@functools.cache
+def _machine(host: Host) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(host.triple)
+    return target.create_target_machine(host.cpu, host.features, opt=2, reloc="pic", codemodel="small", jit=True)
+
+
+class Compilation:
+    def __init__(self, text: str, host: Host) -> None:
+        # A context of its own lets LLVM free the module's types and constants with it.
+        self._machine, self._module = _machine(host), llvm.parse_assembly(text, llvm.create_context())
+        self._module.triple, self._module.data_layout = host.triple, str(self._machine.target_data)
+        # The garbage collector could otherwise free the context before the module.
+        weakref.finalize(self, self._module.close).atexit = False
+        self._module.verify()
+        self._started = Future[bytes]()
+
+    def _emit(self) -> bytes:
+        return self._machine.emit_object(self._module)
+
+    def start(self) -> None:
+        with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
+            self._started = _background.submit(self._emit)
+
+    def object_code(self) -> bytes:
+        return self._emit() if self._started.cancel() else self._started.result()
+
+    def assembly(self) -> str:
+        return self._machine.emit_assembly(self._module)
