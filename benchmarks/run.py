@@ -7,19 +7,12 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
-import jax.numpy as jnp
 from absl import app, flags
 from tabulate import tabulate
 
 import jaxgk
+from benchmarks.suites import SUITES, load
 
-SUITES = {
-    "fusion": "benchmarks.workloads:FUSION",
-    "memory": "benchmarks.workloads:MEMORY",
-    "reports": "benchmarks.reports:CASES",
-    "libraries": "benchmarks.libraries:CASES",
-    "fields": "benchmarks.fields:CASES",
-}
 SUITE = flags.DEFINE_enum("suite", "fusion", list(SUITES), "The programs to run.")
 ONLY = flags.DEFINE_list("only", None, "Names of programs.")
 SCALE = flags.DEFINE_float("scale", 1.0, "Multiplies each program's leading size.")
@@ -29,8 +22,7 @@ OPTIONS = flags.DEFINE_string("options", "{}", "Keywords for jaxgk.optimize, as 
 
 def measure(suite, name, scale, dtype="float32", options=None):
     with jax.enable_x64(dtype == "float64"):
-        function, args = pkgutil.resolve_name(SUITES[suite])[name](scale)
-        args = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == jnp.float32 else x, args)
+        function, args = load(suite, name, scale, dtype)
         return jaxgk.compare(function, **options or {})(*args)
 
 

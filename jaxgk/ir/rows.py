@@ -133,12 +133,15 @@ class Rows:
         affordable = max(min(work / 2 / merging, cost.CORES), work / 100 / merging)
         most = max(1, int(min(self.count, cost.MAX_TASKS, room / self.private_bytes, affordable)))
         copies = cost.tasks_for(work, most)
-        extra = 0 if math.isinf(merging) else merging * copies
+        extra = 0 if most == 1 else merging * copies
         best = Partition(launch + cost.elapsed(work + extra, cost.tasks_for(math.inf, most)), copies, "private")
         if tasks > 1 and self._can_be_owned():
             # Each owner scans all the indices, and then picks its rows out of every array.
             scan = 1.5 * cost.RANDOM_ACCESS * self.count
-            time = launch + 2 * scan + cost.elapsed(work + scan * len(self.reads), self.count)
+            # The scan is scalar, and has room for a few operations beside its store.
+            operations = sum(cost.operation(node.op) for node in walk(filter(None, self.owners)))
+            time = launch + 2 * scan + max(operations - 12, 0) * cost.LANES * self.count
+            time += cost.elapsed(work + scan * len(self.reads), self.count)
             best = min(best, Partition(time, min(tasks, MAX_OWNERS), "owned"))
         return best
 

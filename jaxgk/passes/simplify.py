@@ -170,12 +170,38 @@ def _scatter_into_addend(program: Program) -> Program:
             ):
                 fill = storage.fill_value(scatter.invars[0], made)
                 # With many updates, the wait for y would cost a second sweep over what they are made from.
-                if fill is not None and fill.val == 0 and size(updates_of(scatter)) <= size(total):
+                if fill is not None and fill.val == 0 and 4 * size(updates_of(scatter)) <= size(total):
                     return scatter.replace(invars=[addend, *scatter.invars[1:]], outvars=eqn.outvars)
         return eqn
 
     return program.with_eqns(map(changed, program.eqns))
 
 
+def _swapped(product: JaxprEqn, transpose: JaxprEqn) -> JaxprEqn | None:
+    """The product with its operands exchanged, if that is what the transpose of its result gives."""
+    contracted, batch = product.params["dimension_numbers"]
+    shared, rows = len(batch[0]), len(shape(product.invars[0])) - len(contracted[0])
+    order = (*range(shared), *range(rows, len(shape(product.outvars[0]))), *range(shared, rows))
+    precision = product.params["precision"]
+    if order != tuple(transpose.params["permutation"]) or not (precision is None or isinstance(precision, tuple)):
+        return None
+    params = {"dimension_numbers": (contracted[::-1], batch[::-1]), "precision": precision and precision[::-1]}
+    params |= {"out_sharding": None}
+    return product.replace(invars=product.invars[::-1], outvars=transpose.outvars, params=product.params | params)
+
+
+def _without_transposed_products(program: Program) -> Program:
+    """The gradient of a weight comes as `transpose(dot(a, b))`, which is `dot(b, a)`."""
+    made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
+
+    def changed(eqn: JaxprEqn) -> JaxprEqn:
+        for var in variables(eqn.invars) if eqn.primitive.name == "transpose" else ():
+            if var in made and made[var].primitive.name == "dot_general" and len(readers[var]) == 1:
+                return (var not in results and _swapped(made[var], eqn)) or eqn
+        return eqn
+
+    return program.with_eqns(map(changed, program.eqns))
+
+
 def simplify(program: Program, context: Context) -> Program:
-    return _scatter_into_addend(_Simplifier(context).flattened(program)).pruned()
+    return _without_transposed_products(_scatter_into_addend(_Simplifier(context).flattened(program))).pruned()

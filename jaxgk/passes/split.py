@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir import storage, sweeps
 from jaxgk.ir.kernel import Kernel, is_kernel, pruned
-from jaxgk.ir.program import Program, free_variables, needed_for, producers
+from jaxgk.ir.program import Program, free_variables, needed_for, producers, variables
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context
 from jaxgk.passes.gain import Judge
@@ -16,14 +16,27 @@ from jaxgk.passes.gain import Judge
 _LAZY_VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "iota")
 
 
-def _peeled(cluster: Kernel) -> tuple[Kernel, list[JaxprEqn]]:
-    """Moves the views at a cluster's edge out of it, so that it stores what they look at instead."""
+def _in_results(program: Program) -> set[Var]:
+    """The values whose buffers the program returns."""
+    eqns = (inner for eqn in program.eqns for inner in (Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]))
+    reshapes = producers(eqn for eqn in eqns if eqn.primitive.name in ("reshape", "squeeze"))
+    return {*variables(program.outputs), *free_variables(needed_for(program.outputs, reshapes, lambda _: False))}
+
+
+def _peeled(cluster: Kernel, returned: set[Var]) -> tuple[Kernel, list[JaxprEqn]]:
+    """Moves the views at a cluster's edge out of it, so that it stores what they look at instead.
+
+    A transpose that is `returned` stays, since nothing could read through it.
+    """
     made, computed = producers(cluster.eqns), set[Var]()
     for eqn in cluster.eqns:
         source = eqn.invars[0] if eqn.invars and not isinstance(eqn.invars[0], Literal) else None
         if eqn.primitive.name not in VIEWS or source in computed:
             computed.update(eqn.outvars)
     outside = {var: eqn for var, eqn in made.items() if eqn.primitive.name in _LAZY_VIEWS or var not in computed}
+    for var in returned.intersection(computed):
+        if made[var].primitive.name == "transpose":
+            del outside[var]
     views = needed_for(cluster.outputs, outside, lambda _: False)
     stored = [var for var in (*cluster.outputs, *free_variables(views)) if var in made and var not in outside]
     return cluster.only(list(dict.fromkeys(stored))), views
@@ -96,13 +109,14 @@ def split(program: Program, context: Context) -> Program:
     judge = Judge(program, context) if weighs_gain else None
     eqns: list[JaxprEqn] = []
     views: dict[Var, JaxprEqn] = {}
+    returned = _in_results(program) if context.target.name == "cpu" else set()
     for eqn in program.eqns:
         rest = [eqn]
         if is_kernel(eqn):
             cluster = Kernel.of(eqn)
             # A view costs nothing to repeat, so each cluster gets its own copy of those that it reads.
             cluster = cluster.replace(eqns=[*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns])
-            cluster, rest = _peeled(cluster)
+            cluster, rest = _peeled(cluster, returned)
             kernels = [kernel.equation() for kernel in (_kernels(cluster, context, judge) if cluster.eqns else [])]
             stored = producers(kernels)  # a view that is scattered into is stored as well
             rest = [

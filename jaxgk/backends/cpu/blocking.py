@@ -7,7 +7,7 @@ import math
 from jaxgk.backends.cpu.host import Host
 from jaxgk.ir import cost
 from jaxgk.ir import index as ix
-from jaxgk.ir.expr import I64
+from jaxgk.ir.expr import I64, TRUE, Expr
 from jaxgk.ir.index import Index
 from jaxgk.ir.products import Product
 
@@ -16,6 +16,7 @@ MAX_SPLITS = 32
 LEAST_SPLIT = 2048  # terms; writing a partial result and reading it again costs about a hundred
 BLOCK_BYTES = 128 * 1024  # of the left operand's copy, and of the unfinished sums
 MAX_TILE_ROWS = 12
+FEW_ROWS = 32
 LEAST_ROWS = 96  # that repay copying a panel
 TASK = cost.TASK / 2  # in multiplications
 
@@ -102,19 +103,29 @@ class Blocking:
     def tasks(self) -> int:
         return min(math.prod(self.items), cost.MAX_TASKS) if _multiplications(self.product) >= 2 * TASK else 1
 
+    def _strides(self, operand: Expr, own: tuple[Index, ...]) -> tuple[int, int] | None:
+        """Along its `own` axis and the terms, if an operand is a plain matrix in memory."""
+        if operand.op != "load" or operand.args[1] is not TRUE or operand.attr.dtype != operand.dtype:
+            return None
+        if len(own) != 1 or len(self.terms.within) != 1:
+            return None
+        strides = operand.args[0].stride(own[0]), operand.args[0].stride(self.product.terms[-1])
+        return None if None in strides else strides
+
     @functools.cached_property
     def left_strides(self) -> tuple[int, int] | None:
-        """Along the rows and the terms, if the left operand can be read where it is."""
-        left, product = self.product.left, self.product
-        if left.op != "load" or left.args[1].op != "const" or left.attr.dtype != left.dtype:
-            return None
-        if len(product.rows) != 1 or len(self.terms.within) != 1 or product.rows[0].extent < self.tile_rows:
-            return None
-        row, term = (left.args[0].stride(axis) for axis in (product.rows[0], product.terms[-1]))
-        if row is None or term is None:
-            return None
+        """Along the rows and the terms, if the left operand is best read where it is."""
+        left, strides = self.product.left, self._strides(self.product.left, self.product.rows)
         # A long stride would put every term in the same few lines of the cache.
-        return (row, term) if 0 <= term * left.dtype.itemsize <= 256 else None
+        is_near = strides is not None and 0 <= strides[1] * left.dtype.itemsize <= 256
+        return strides if is_near and self.product.rows[0].extent >= self.tile_rows else None
+
+    @functools.cached_property
+    def right_stride(self) -> int | None:
+        """Along the terms, if too few tiles pass a panel to repay copying it."""
+        strides = self._strides(self.product.right, self.product.columns)
+        is_whole = cost.points(self.product.columns) % self.columns.size == 0 == self.columns.size % self.lanes
+        return strides[1] if strides and strides[0] == 1 and is_whole and self.rows.size <= FEW_ROWS else None
 
 
 def _multiplications(product: Product) -> int:

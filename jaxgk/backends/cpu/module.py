@@ -34,7 +34,7 @@ class _RowWriter:
         with b.loop(*self.task.share(-(-count // block))) as number:
             start = b.binary("mul", number, block)
             left = b.intrinsic("smin", b.binary("sub", constant(count), start), constant(block))
-            scope = self.scope.inner({self.phase.start: Position(start)})
+            scope = self.scope.inner({self.phase.number: Position(number)})
             self._stages(
                 scope, left if count % block else constant(block), math.gcd(count, block) if count % block else block
             )

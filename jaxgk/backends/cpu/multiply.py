@@ -79,22 +79,19 @@ class _Writer:
         offset = cut.position * strides[0] + terms.position * strides[1]
         return [Statement(to, axes, offset, *substitute([value], self.indices))]
 
-    def _left_pointer(self, scope: Scope) -> str:
-        """To the first row and term of the block."""
-        blocking, left = self.blocking, self.blocking.product.left
-        if not blocking.left_strides:
-            return self.task.pointer(self.block)
-        corner = dict.fromkeys((*blocking.rows.within, *blocking.terms.within), ix.ZERO)
-        (offset,) = substitute(substitute(left.args[:1], self.indices), corner)
+    def _corner(self, scope: Scope, operand: Expr, cut: Cut) -> str:
+        """A pointer to the first element of a piece of an operand."""
+        corner = dict.fromkeys((*cut.within, *self.blocking.terms.within), ix.ZERO)
+        (offset,) = substitute(substitute(operand.args[:1], self.indices), corner)
         scope.evaluate(walk([offset]), {})
-        return scope.memory.pointer(left.attr, scope.address(offset, {}))
+        return scope.memory.pointer(operand.attr, scope.address(offset, {}))
 
-    def _multiply(self, left: str, terms: Value) -> list[Value]:
+    def _multiply(self, left: str, right: str, terms: Value) -> list[Value]:
         """The sums of one tile, row by row."""
         b, dtype, lanes = self.b, self.dtype, self.blocking.lanes
         sums = [b.variable(constant(0.0, dtype, lanes)) for _ in range(self.blocking.tile_rows * self.blocking.vectors)]
         with b.loop(constant(0), terms, is_entered=True) as term:
-            panel = b.pointer(self.task.pointer(self.panel), dtype, b.binary("mul", term, self.width))
+            panel = b.pointer(right, dtype, b.binary("mul", term, self.blocking.right_stride or self.width))
             vectors = [b.load(b.pointer(panel, dtype, constant(n)), dtype, lanes) for n in range(0, self.width, lanes)]
             column, remaining = b.pointer(left, dtype, b.binary("mul", term, self.strides[1])), iter(sums)
             for row in range(self.blocking.tile_rows):
@@ -120,7 +117,9 @@ class _Writer:
         The hardware cannot foresee the `following` panel, so each tile asks for a little of it.
         """
         b, blocking, height = self.b, self.blocking, self.blocking.tile_rows
-        chunk, left = scope.positions[blocking.terms.piece].base, self._left_pointer(scope)
+        chunk, product, pointer = scope.positions[blocking.terms.piece].base, blocking.product, self.task.pointer
+        left = self._corner(scope, product.left, blocking.rows) if blocking.left_strides else pointer(self.block)
+        right = self._corner(scope, product.right, blocking.columns) if blocking.right_stride else pointer(self.panel)
         (_, terms), (_, rows), (known, _) = (
             self._extent(cut, scope) for cut in (blocking.terms, blocking.rows, blocking.columns)
         )
@@ -142,7 +141,7 @@ class _Writer:
             with b.when(is_last):
                 prefetch.share_of(tile, self.stores, constant(0), 1)
             start = b.pointer(left, self.dtype, b.binary("mul", b.binary("sub", row, back), self.strides[0]))
-            self._keep(self._multiply(start, terms), at, b.binary("icmp sgt", chunk, first))
+            self._keep(self._multiply(start, right, terms), at, b.binary("icmp sgt", chunk, first))
             with b.when(is_last):
                 self._emit(tile, self.stores, known)
 
@@ -162,7 +161,8 @@ class _Writer:
             with b.loop(constant(0), panels, is_entered=True) as number:
                 panel = b.binary("add", first_panel, number)
                 here = scope.inner({columns.piece: Position(panel)})
-                self._emit(here, self.copy_right, known | self._extent(columns, here)[0])
+                if not blocking.right_stride:
+                    self._emit(here, self.copy_right, known | self._extent(columns, here)[0])
                 following = {columns.piece: Position(b.binary("add", panel, 1))}
                 if self.panel_sums:
                     goes_on = b.binary("icmp slt", b.binary("add", number, 1), panels)

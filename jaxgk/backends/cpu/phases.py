@@ -27,7 +27,7 @@ PITCH = 32  # elements; keeps two tasks' partial results out of one cache line
 class Phase:
     """`tasks` tasks share `count` rows, and run the stages on each block of them.
 
-    A block holds consecutive rows from `start`. With an `owner`, each task instead has a range of that index's
+    Blocks of consecutive rows go by their `number`. With an `owner`, each task instead has a range of that index's
     values, and lists in `chosen` the rows that fall in it. Their order is then the same for any number of
     tasks, and so there is only one task for each thread.
     """
@@ -35,7 +35,7 @@ class Phase:
     count: int
     tasks: int
     slot: Index
-    start: Index
+    number: Index
     stages: list[stages.Stage]
     owner: Index | None
     chosen: Buffer
@@ -76,12 +76,12 @@ def _block_size(way: rows.Rows) -> int:
 
 def _phase(way: rows.Rows, spans: dict[Definition, rows.Span], outputs: Collection[Buffer]) -> Phase:
     block, partition = _block_size(way), way.partition
-    slot, start = ix.axis("slot", block), ix.axis("start", way.count if block < way.count else 1)
-    chosen, owner, row = Buffer("local.chosen", I64, block), None, start + slot
+    slot, number = ix.axis("slot", block), ix.axis("block", -(-way.count // block))
+    chosen, owner, row = Buffer("local.chosen", I64, block), None, number * block + slot
     if partition.collisions == "owned":
         (owner,) = way.owners
         row = Index.make("data", I64, (ix.load(chosen, slot),), way.count)
-    return Phase(way.count, partition.tasks, slot, start, stages.stages(spans, outputs, slot, row), owner, chosen)
+    return Phase(way.count, partition.tasks, slot, number, stages.stages(spans, outputs, slot, row), owner, chosen)
 
 
 def _alone(definition: Definition, span: rows.Span) -> Phase:
@@ -179,12 +179,12 @@ def _after_splits(blocking: Blocking, total: Expr) -> Phase:
     span = (*product.batch, *product.rows)
     count = cost.points(span)
     slot = ix.axis("slot", min(count, cost.LANES))
-    start = ix.axis("start", count if slot.extent < count else 1)
-    row = dict(zip(span, ix.unflatten(start + slot, [axis.extent for axis in span]), strict=True))
+    number = ix.axis("block", -(-count // slot.extent))
+    row = dict(zip(span, ix.unflatten(number * slot.extent + slot, [axis.extent for axis in span]), strict=True))
     stage = nest.replaced(nest.replaced(product.stores, {product.total: total}), row)
     stage = [dataclasses.replace(store, axes=(*slot.axes, *product.columns)) for store in stage]
-    tasks = cost.tasks_for(cost.traffic(product.stores[0].buffer.nbytes * blocking.splits), -(-count // slot.extent))
-    return Phase(count, tasks, slot, start, [stage], None, Buffer("local.chosen", I64, 1))
+    tasks = cost.tasks_for(cost.traffic(product.stores[0].buffer.nbytes * blocking.splits), number.extent)
+    return Phase(count, tasks, slot, number, [stage], None, Buffer("local.chosen", I64, 1))
 
 
 def launch_product(blocking: Blocking, reusable: Iterable[tuple[Buffer, Buffer]] = ()) -> Launch:

@@ -127,8 +127,10 @@ class _Estimator:
         for axes, price in self.arithmetic.items():
             charge(axes, price)
         unrolled = [loop.axis for loop in loops if loop.unroll > 1]
+        largest = MAX_BODY
         for buffer, offset, node in self.loads:
             along = transposing_axis(offset, node.args[1], schedule.vector, unrolled)
+            largest = 3 * MAX_BODY if along else largest  # the alternative is a gather
             charge(node.axes, self._access(schedule, buffer, offset, copies[along] if along else 1))
         accumulators = 0
         for statement in self.stage:
@@ -144,7 +146,7 @@ class _Estimator:
                 price += 0 if schedule.vector in axes else 10
                 accumulators += math.prod([copies.get(axis, 1) for axis in axes]) if level < len(loops) else 0
             charge(axes, price, level)
-        if math.prod(copies.values()) > 1 and (work[-1] > MAX_BODY or accumulators > registers * 3 // 4):
+        if math.prod(copies.values()) > 1 and (work[-1] > largest or accumulators > registers * 3 // 4):
             return math.inf
         work[-1] = max(work[-1], LATENCY if accumulators else 0)
         running = sum((price + 3) * count for price, count in zip(work, entries, strict=True))
