@@ -43,7 +43,7 @@ def main(_: list[str]) -> int:
     for function, args in programs.items():
         comparison = jaxgk.compare(function)(*args)
         print(comparison, end="\n\n", flush=True)
-        agree &= comparison.agrees
+        agree &= comparison.agrees is not False
     return not agree
 
 

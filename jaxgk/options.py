@@ -92,7 +92,11 @@ def _count(name: str, value: Any, meaning: str, most: float = float("inf")) -> i
     return operator.index(value)
 
 
-def _size(name: str, value: Any) -> int:
+def size_as_text(count: int) -> str:
+    return humanfriendly.format_size(count, binary=True)
+
+
+def size_in_bytes(name: str, value: Any) -> int:
     meaning = 'a number of bytes, or a size such as "2GiB" or "500 MB"' + (
         "" if name == "memory_limit" else ", or 0 for off"
     )
@@ -118,7 +122,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "target":
         return one_of(name, value, TARGETS)
     if name in _SIZES:
-        return _size(name, value)
+        return size_in_bytes(name, value)
     if name == "dump_dir":
         if not isinstance(value, (str, os.PathLike)):
             raise TypeError(f"dump_dir must be the path of a directory, not {value!r}.")

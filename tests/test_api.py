@@ -1,3 +1,5 @@
+import inspect
+import logging
 import re
 import subprocess
 import sys
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxgk
-from tests.helpers import assert_close, native_calls, whole
+from tests.helpers import assert_close, native_calls, spec, whole
 
 X = whole(300, 300)
 
@@ -89,3 +91,23 @@ def test_named_scopes_reach_the_profile():
             return jax.jit(jax.named_call(centre, name="inner_block"))(x)
 
     assert "outer_block/inner_block" in jaxgk.optimize(function).lower(X).compile().as_text()
+
+
+def test_decisions_are_logged_only_on_request(caplog):
+    function = jax.grad(lambda x, w: jax.nn.logsumexp(x @ w, 1).sum() + jnp.sin(x[0, 0]))
+    shapes = spec(4096, 32), spec(32, 8192)
+    with caplog.at_level(logging.INFO):
+        jaxgk.explain(function)(*shapes)
+    assert not [record for record in caplog.records if record.name == "jaxgk"]
+    with caplog.at_level(logging.DEBUG, "jaxgk"):
+        jaxgk.explain(function)(*shapes)
+    assert all(words in caplog.text for words in ("Planning", "is a kernel", "goes to XLA, since it", "Tiles around"))
+
+
+def test_signature_and_docstring_are_kept():
+    def scaled(x, /, factor: float = 2.0, *, axis=0):
+        """Multiplies."""
+
+    optimized = jaxgk.optimize(scaled)
+    assert (optimized.__name__, optimized.__doc__) == ("scaled", "Multiplies.")
+    assert inspect.signature(optimized) == inspect.signature(scaled)

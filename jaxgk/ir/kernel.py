@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxgk.ir import compat
 from jaxgk.ir.accumulations import SCATTERS
 from jaxgk.ir.program import Program, evaluate, fingerprint, free_variables, needed_for, producers, splice_call
+from jaxgk.ir.rules import VIEWS
 
 
 def _effects(params: dict[str, Any]) -> Any:
@@ -90,6 +91,7 @@ class Kernel:
 
     def equation(self) -> JaxprEqn:
         inputs, names = self.inputs, list(dict.fromkeys(self.primitives))
+        names = [name for name in names if name not in VIEWS and name != "dynamic_slice"] or names
         name = "_".join(names if len(names) <= 5 else [*names[:2], "etc", *names[-2:]]).replace("-", "_")
         aliases = tuple((inputs.index(operand), self.outputs.index(result)) for operand, result, _ in self.accumulators)
         params = {"jaxpr": compat.make_jaxpr({}, inputs, self.outputs, self.eqns), "name": name, "plan": _Plan(self)}
@@ -135,6 +137,11 @@ def _filled(aval: Any, _spelling: str, fill: Any) -> jax.Array:
 
 def is_kernel(eqn: JaxprEqn) -> bool:
     return eqn.primitive is kernel_p
+
+
+def maker(var: Var, eqn: JaxprEqn) -> JaxprEqn:
+    """The equation of the user's that computes a variable of `eqn`, which may be a kernel."""
+    return producers(Kernel.of(eqn).eqns)[var] if is_kernel(eqn) else eqn
 
 
 def clear(buffers: Sequence[tuple[Var, Any]], origin: JaxprEqn) -> JaxprEqn:

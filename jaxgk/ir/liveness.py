@@ -93,7 +93,7 @@ def own_profile(program: Program) -> list[int]:
     return list(itertools.accumulate(changes))[:-1]
 
 
-def _workspace(eqn: JaxprEqn) -> int:
+def workspace(eqn: JaxprEqn) -> int:
     """XLA's libraries repack the operands of a product or convolution."""
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0
@@ -106,7 +106,7 @@ def _workspace(eqn: JaxprEqn) -> int:
 
 def profile(program: Program) -> list[int]:
     held = zip(program.eqns, own_profile(program), strict=True)
-    return [total + max(map(peak, bodies(eqn)), default=_workspace(eqn)) for eqn, total in held]
+    return [total + max(map(peak, bodies(eqn)), default=workspace(eqn)) for eqn, total in held]
 
 
 def peak(program: Program) -> int:

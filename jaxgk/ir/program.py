@@ -163,6 +163,11 @@ def map_bodies(program: Program, change: Callable[[Program, JaxprEqn], Program])
     return program.with_eqns(map(visit, program.eqns))
 
 
+def as_text(jaxpr: Any) -> str:
+    """Without the colour codes that `str` adds in a terminal or a notebook."""
+    return jaxpr.pretty_print(use_color=False)
+
+
 def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
     """Runs, or traces, a jaxpr with plain JAX."""
     whole = compat.closed(jaxpr)

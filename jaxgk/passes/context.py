@@ -1,6 +1,7 @@
 """What a pass knows beside its program."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 
 from jax.extend.core import JaxprEqn, Var
@@ -11,6 +12,8 @@ from jaxgk.ir.rules import PLANES
 from jaxgk.ir.sweeps import Sweep
 from jaxgk.ir.targets import USER_DEFINED, Target
 from jaxgk.options import Options
+
+log = logging.getLogger("jaxgk")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 
 from jaxgk.ir import compat
 from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, nested
+from jaxgk.ir.program import Program, as_text, nested
 
 
 def _new_folder(root: str, name: str) -> pathlib.Path:
@@ -26,7 +26,7 @@ def _new_folder(root: str, name: str) -> pathlib.Path:
 def write(root: str, name: str, programs: dict[str, Program]) -> None:
     folder, lines = _new_folder(root, name), []
     for number, (step, program) in enumerate(programs.items()):
-        (folder / f"{number}_{step}.txt").write_text(f"{program.to_jaxpr()}\n", "utf-8")
+        (folder / f"{number}_{step}.txt").write_text(as_text(program.to_jaxpr()) + "\n", "utf-8")
     for cluster in (eqn for body in nested(programs["cluster"]) for eqn in body.eqns if is_kernel(eqn)):
         lines.append(cluster.params["name"])
         for eqn in Kernel.of(cluster).eqns:

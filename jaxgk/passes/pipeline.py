@@ -13,7 +13,7 @@ from jaxgk.passes import dump
 from jaxgk.passes.atomics import atomics
 from jaxgk.passes.clears import clears
 from jaxgk.passes.cluster import cluster
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 from jaxgk.passes.memory.plan import save_memory, within_limit
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from jaxgk.passes.planes import split_complex
@@ -85,6 +85,7 @@ def run(program: Program, context: Context, name: str) -> list[Program]:
             f"The program has {count:,} equations with its calls inlined, and jaxgk accepts {MAX_EQUATIONS:,}. "
             "Roll repeated steps into jax.lax.scan, or optimize parts of it separately."
         )
+    log.debug("Planning %s for %s: %d equations, %s", name, context.target.name, count, context.options)
     fused = _in_turn(FUSING, program, context)
     programs = fused + within_limit(functools.partial(_in_turn, FINISHING, fused[-1]), context)
     if context.options.dump_dir:

@@ -8,7 +8,7 @@ from jaxgk.ir.expr import BF16
 from jaxgk.ir.kernel import Kernel, is_kernel, pruned
 from jaxgk.ir.program import Program, needed_for, producers, size, users, variables
 from jaxgk.ir.rules import VIEWS
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 
 SMALLEST = 2**20  # multiplications
 LIBRARY_SIDE = 512  # with every side this long, copies and maps are lost beside the multiplications
@@ -68,7 +68,11 @@ def _is_map(eqn: JaxprEqn) -> bool:
 
 
 def multiply(program: Program, context: Context) -> Program:
-    chosen = [eqn for eqn in program.eqns if eqn.primitive.name in products.PRODUCTS and not refusal(eqn, context)]
+    chosen = []
+    for eqn in (eqn for eqn in program.eqns if eqn.primitive.name in products.PRODUCTS):
+        reason = refusal(eqn, context)
+        log.debug("%s %s", eqn.primitive.name, f"goes to XLA, since it {reason}" if reason else "is a kernel")
+        chosen += [] if reason else [eqn]
     if not chosen:
         return program
     moves, readers, results = _moves(program, context), users(program.eqns), set(variables(program.outputs))

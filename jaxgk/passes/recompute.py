@@ -12,7 +12,7 @@ from jaxgk.ir.accumulations import REDUCTIONS, SCATTERS
 from jaxgk.ir.kernel import Kernel, is_kernel, pruned
 from jaxgk.ir.program import Program, free_variables, nbytes, needed_for, producers, variables
 from jaxgk.ir.rules import VIEWS
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 
 _SUMS = frozenset({"reduce_sum", "dot_general", "scatter-add", "scatter-sub"})
 SMALLEST_EDGE = 64 * 1024  # bytes that the cost model bothers with
@@ -81,6 +81,7 @@ class _Round:
                     and source.backend == kernel.backend
                     and rule(self, edge, clone, self.home[edge], user)
                 ):
+                    log.debug("%s is recomputed in %s", edge.aval, self.program.eqns[user].params["name"])
                     self._read(free_variables(clone), user)
                     self.readers[edge].discard(user)
                     merged = {eqn.outvars[0]: eqn for eqn in (*clone, *kernel.eqns)}

@@ -84,7 +84,7 @@ def sink(program: Program, context: Context) -> Program:
     if context.no_kernels or context.options.has_thresholds:
         return program
     loops = [eqn for eqn in program.eqns if eqn.primitive.name in ("scan", "while")]
-    large = [var for loop in loops for var in variables(loop.invars) if nbytes(var) > 8 * cost.CACHE_BYTES]
+    large = [var for loop in loops for var in variables(loop.invars) if nbytes(var) > 2 * cost.CACHE_BYTES]
     if not large:
         return program
     fusable = [eqn for eqn in program.eqns if not context.refusal(eqn)]

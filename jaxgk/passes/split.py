@@ -9,7 +9,7 @@ from jaxgk.ir import storage, sweeps
 from jaxgk.ir.kernel import Kernel, is_kernel, pruned
 from jaxgk.ir.program import Program, free_variables, needed_for, producers, variables
 from jaxgk.ir.rules import VIEWS
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 from jaxgk.passes.gain import Judge
 
 # XLA folds these into what reads them, or reads through them at no cost.
@@ -118,6 +118,11 @@ def split(program: Program, context: Context) -> Program:
             cluster = cluster.replace(eqns=[*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns])
             cluster, rest = _peeled(cluster, returned)
             kernels = [kernel.equation() for kernel in (_kernels(cluster, context, judge) if cluster.eqns else [])]
+            for kernel in kernels:
+                reason = Kernel.of(kernel).reason
+                log.debug(
+                    "%s %s", kernel.params["name"], f"goes to XLA, since it {reason}" if reason else "is a kernel"
+                )
             stored = producers(kernels)  # a view that is scattered into is stored as well
             rest = [
                 view.replace(outvars=[Var(var.aval) if var in stored else var for var in view.outvars])

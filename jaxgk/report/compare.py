@@ -1,87 +1,91 @@
 """`jaxgk.compare`: measured time, memory and agreement beside `jax.jit`."""
 
-import dataclasses
 import functools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import humanfriendly
 import jax
 import numpy as np
-from tabulate import tabulate
 
 from jaxgk import api, options
-from jaxgk.report import agreement, memory
-
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 200, 1.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    seconds: float  # of the fastest call
-    first_call_seconds: float
-    peak_bytes: int  # working memory, apart from arguments and results
+from jaxgk.options import size_as_text as size
+from jaxgk.passes.memory.plan import MemoryLimitError
+from jaxgk.report import agreement, memory, timing
+from jaxgk.report.comparison import Comparison, Limited, Measurement
+from jaxgk.report.progress import progress
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
-    name: str
-    jit: Measurement
-    jaxgk: Measurement
-    memory_method: str
-    error: float  # the largest relative difference between the results
-    agrees: bool
+class _Contender:
+    """A jitted function that has been called once."""
 
-    @property
-    def speedup(self) -> float:
-        return self.jit.seconds / self.jaxgk.seconds
-
-    @property
-    def memory_ratio(self) -> float:
-        """How many times less working memory jaxgk needs. Amounts too small to measure count as equal."""
-        return max(self.jit.peak_bytes, memory.NOISE_BYTES) / max(self.jaxgk.peak_bytes, memory.NOISE_BYTES)
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"speedup": self.speedup, "memory_ratio": self.memory_ratio}
-
-    def __repr__(self) -> str:
-        rows = [
-            (
-                name,
-                f"{m.seconds * 1e3:.3g} ms",
-                humanfriendly.format_size(m.peak_bytes, binary=True),
-                f"{m.first_call_seconds:.2f} s",
-            )
-            for name, m in (("jax.jit", self.jit), ("jaxgk", self.jaxgk))
-        ]
-        table = tabulate(rows, (self.name, "time", f"working memory ({self.memory_method})", "first call"))
-        verdict = "results agree" if self.agrees else "RESULTS DIFFER"
-        ratios = f"{self.speedup:.2f}x the speed, {self.memory_ratio:.1f}x less memory"
-        return f"{table}\n{ratios}; {verdict} (relative difference {self.error:.1e})"
+    def __init__(self, jitted: Any, args: Any, kwargs: Any, seconds_so_far: float = 0) -> None:
+        self.jitted, self.call = jitted, functools.partial(timing.finished, jitted, args, kwargs)
+        seconds, self.results = timing.timed(self.call)
+        self.first_call_seconds = seconds_so_far + seconds
 
 
-def _finished(function: Any, args: Any, kwargs: Any) -> Any:
-    return jax.block_until_ready(function(*args, **kwargs))
+def _baseline(jitted: Any, args: Any, kwargs: Any) -> _Contender | str:
+    """jit's run, or why there is none. A process that takes too much of the host's memory is killed with no error."""
+    try:
+        seconds, reason = timing.timed(lambda: memory.why_too_large(jitted, args, kwargs))
+        return reason or _Contender(jitted, args, kwargs, seconds)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return "it ran out of memory"
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
+def _measure(
+    function: Any, keywords: dict[str, Any], limits: list[int], args: Any, kwargs: Any, begin: Callable[[str], None]
+) -> Comparison:
+    begin("first call of jax.jit")
+    jitted = jax.jit(function, **options.parse(keywords)[1])
+    baseline, verdicts = _baseline(jitted, args, kwargs), []
+
+    def wider(*args: Any, **kwargs: Any) -> Any:
+        return None if memory.why_too_large(jitted, args, kwargs) else jitted(*args, **kwargs)
+
+    def first_call(label: str, **changes: Any) -> _Contender:
+        begin(f"first call of {label}")
+        contender = _Contender(api.optimize(function, **keywords | changes), args, kwargs)
+        if isinstance(baseline, _Contender):
+            exact = functools.partial(agreement.in_float64, wider, args, kwargs)
+            verdicts.append(agreement.judge(contender.results, baseline.results, exact))
+        return contender
+
+    ours, least = first_call("jaxgk"), dict[int, int]()
+    method, peak = memory.meter(ours.results)
+    contenders: dict[Any, _Contender] = {"jit": baseline} if isinstance(baseline, _Contender) else {}
+    contenders["jaxgk"] = ours
+    for limit in limits:
+        try:
+            contenders[limit] = first_call(f"jaxgk within {size(limit)}", memory_limit=limit)
+            contenders[limit].results = None
+        except MemoryLimitError as error:
+            least[limit] = error.least_bytes
+    for contender in contenders.values():
+        contender.results = None
+    begin("measuring memory")
+    peaks = [peak(contender.jitted, *args, **kwargs) for contender in contenders.values()]
+    begin("timing")
+    times = timing.fastest([contender.call for contender in contenders.values()])
+    firsts = (contender.first_call_seconds for contender in contenders.values())
+    measured = dict(zip(contenders, map(Measurement, times, firsts, peaks), strict=True))
+    return Comparison(
+        api.name_of(function),
+        measured.get("jit"),
+        measured["jaxgk"],
+        method,
+        max((error for error, _ in verdicts), default=None),
+        all(agrees for _, agrees in verdicts) if verdicts else None,
+        baseline if isinstance(baseline, str) else None,
+        [Limited(limit, measured.get(limit), least.get(limit)) for limit in limits],
+    )
 
 
-def _fastest(calls: list[Callable[[], Any]]) -> list[float]:
-    """The contenders take turns, so that a change in the machine's load falls on both."""
-    best, deadline = [np.inf] * len(calls), time.perf_counter() + SECONDS
-    for rounds in range(MOST_ROUNDS):
-        if rounds >= LEAST_ROUNDS and time.perf_counter() > deadline:
-            break
-        best = [min(seconds, _timed(call)[0], _timed(call)[0]) for seconds, call in zip(best, calls, strict=True)]
-    return best
-
-
-def compare(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., Comparison]:
+def compare(
+    function: Callable[..., Any], /, *, memory_limits: Iterable[int | str] = (), **keywords: Any
+) -> Callable[..., Comparison]:
     """Runs a function under `jax.jit` and under `jaxgk.optimize`, and measures both.
 
     >>> import jax.numpy as jnp, jaxgk
@@ -90,6 +94,7 @@ def compare(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., C
 
     Args:
         function: The function to measure. It is called many times, so its arguments are never donated.
+        memory_limits: Values of `memory_limit` under which to measure it as well.
         **keywords: Those of `jaxgk.optimize`.
 
     Returns:
@@ -97,7 +102,10 @@ def compare(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., C
     """
     api.check_function("compare", function)
     keywords = {name: value for name, value in keywords.items() if not name.startswith("donate_arg")}
-    _, for_jit = options.parse(keywords)
+    options.parse(keywords)
+    if isinstance(memory_limits, str) or not isinstance(memory_limits, Iterable):
+        raise TypeError(f'memory_limits must be a list of sizes, such as ["1GiB", "200MiB"], not {memory_limits!r}.')
+    limits = sorted({options.size_in_bytes("memory_limit", limit) for limit in memory_limits}, reverse=True)
 
     def measure(*args: Any, **kwargs: Any) -> Comparison:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((args, kwargs))):
@@ -106,14 +114,7 @@ def compare(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., C
             )
         # Otherwise every timed call would include the transfer.
         args, kwargs = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
-        jitted = [jax.jit(function, **for_jit), api.optimize(function, **keywords)]
-        calls: list[Callable[[], Any]] = [functools.partial(_finished, f, args, kwargs) for f in jitted]
-        (jit_first, expected), (our_first, got) = map(_timed, calls)
-        error, agrees = agreement.judge(got, expected, lambda: agreement.in_float64(jitted[0], args, kwargs))
-        method, peak = memory.meter(expected)
-        del expected, got
-        peaks = [peak(f, *args, **kwargs) for f in jitted]
-        theirs, ours = map(Measurement, _fastest(calls), (jit_first, our_first), peaks)
-        return Comparison(api.name_of(function), theirs, ours, method, error, agrees)
+        with progress(api.name_of(function), 4 + len(limits)) as begin:
+            return _measure(function, keywords, limits, args, kwargs, begin)
 
     return measure

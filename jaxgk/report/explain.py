@@ -1,108 +1,26 @@
 """`jaxgk.explain`: what the passes do to a function, and why, without running it."""
 
 import dataclasses
-import functools
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import humanfriendly
 import jax
 from jax.extend.core import JaxprEqn
-from tabulate import tabulate
 
 from jaxgk import api, options
 from jaxgk.ir import compat, liveness, work
-from jaxgk.ir.kernel import Kernel, clear_p, is_kernel
+from jaxgk.ir.kernel import Kernel, clear_p, is_kernel, maker
 from jaxgk.ir.products import PRODUCTS
 from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes import pipeline, products
 from jaxgk.passes.context import Context
+from jaxgk.report.explanation import Explanation, KernelReport, LeftToXla, ValueReport
 from jaxgk.staging import explicit, shards
 from jaxgk.staging.lowering import context_for
 
 LARGEST_BUFFERS = 5
-ROWS_PRINTED = 12
-
-
-@dataclasses.dataclass(frozen=True)
-class KernelReport:
-    name: str
-    backend: str
-    primitives: list[str]
-    atomic: bool  # whether it adds into an explicit accumulator
-    source_lines: list[str]
-    reason: str | None  # why XLA runs it
-
-
-@dataclasses.dataclass(frozen=True)
-class ValueReport:
-    primitive: str
-    type: str
-    bytes: int
-    source_line: str | None
-    kernel: str | None  # that computes it
-
-
-@dataclasses.dataclass(frozen=True)
-class LeftToXla:
-    name: str  # of a primitive or a kernel
-    reason: str
-    source_line: str | None
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Explanation:
-    """The peaks are predictions of working memory, apart from arguments and results."""
-
-    name: str
-    target: str
-    jaxpr: Any
-    kernels: list[KernelReport]
-    recomputed: list[ValueReport]
-    peak_bytes_before: int
-    peak_bytes_after: int
-    largest_buffers: list[ValueReport]
-    left_to_xla: list[LeftToXla]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The report in types that JSON has, with the jaxpr as text."""
-        return dataclasses.asdict(dataclasses.replace(self, jaxpr=str(self.jaxpr)))
-
-    def __repr__(self) -> str:
-        size = functools.partial(humanfriendly.format_size, binary=True)
-        kernels = [
-            (k.name, k.backend, len(k.primitives), "yes" * k.atomic, _brief(k.source_lines)) for k in self.kernels
-        ]
-        left = Counter((item.name, item.reason) for item in self.left_to_xla)
-
-        def values(reports: list[ValueReport]) -> list[tuple]:
-            ranked = sorted(reports, key=lambda value: -value.bytes)
-            return [(v.primitive, v.type, size(v.bytes), _brief([v.source_line])) for v in ranked]
-
-        sections = [
-            f"{self.name} on {self.target}: predicted working memory {size(self.peak_bytes_before)} as written, "
-            f"{size(self.peak_bytes_after)} as rewritten",
-            _table(kernels, "kernel", "back end", "equations", "atomic", "source"),
-            _table(values(self.recomputed), "recomputed", "type", "size", "source"),
-            _table(values(self.largest_buffers), "largest buffers", "type", "size", "source"),
-            _table(
-                [(name, count, reason) for (name, reason), count in left.items()], "left to XLA", "count", "because it"
-            ),
-        ]
-        return "\n\n".join(filter(None, sections))
-
-
-def _brief(lines: Iterable[str | None]) -> str:
-    places = [line.replace("\\", "/").rpartition("/")[2] for line in lines if line]
-    return ", ".join(places[:2]) + (f" and {len(places) - 2} more" if len(places) > 2 else "")
-
-
-def _table(rows: list[tuple], *headers: str) -> str:
-    more = f"\n... and {len(rows) - ROWS_PRINTED} more" if len(rows) > ROWS_PRINTED else ""
-    return tabulate(rows[:ROWS_PRINTED], headers) + more if rows else ""
 
 
 def _kernel_report(eqn: JaxprEqn) -> KernelReport:
@@ -114,9 +32,8 @@ def _kernel_report(eqn: JaxprEqn) -> KernelReport:
 
 
 def _value_report(var: Any, eqn: JaxprEqn) -> ValueReport:
-    kernel = eqn.params["name"] if is_kernel(eqn) else None
-    maker = producers(Kernel.of(eqn).eqns)[var] if kernel else eqn
-    return ValueReport(maker.primitive.name, var.aval.str_short(), nbytes(var), compat.source_line(maker), kernel)
+    kernel, source = eqn.params["name"] if is_kernel(eqn) else None, maker(var, eqn)
+    return ValueReport(source.primitive.name, var.aval.str_short(), nbytes(var), compat.source_line(source), kernel)
 
 
 def _reason(eqn: JaxprEqn, context: Context) -> str | None:
@@ -133,7 +50,8 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
 
 
 def _untouched(name: str, program: Program, context: Context, reason: str) -> Explanation:
-    return Explanation(name, context.target.name, program.to_jaxpr(), [], [], 0, 0, [], [LeftToXla(name, reason, None)])
+    jaxpr = program.to_jaxpr()
+    return Explanation(name, context.target.name, jaxpr, jaxpr, [], [], 0, 0, [], [LeftToXla(name, reason, None)])
 
 
 def _per_shard(program: Program) -> Iterator[Program]:
@@ -166,6 +84,7 @@ def _explanation(name: str, written: Program, context: Context) -> Explanation:
     return Explanation(
         name,
         context.target.name,
+        simplified.to_jaxpr(),
         program.to_jaxpr(),
         kernels,
         recomputed,

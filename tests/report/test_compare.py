@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgk
-from jaxgk.report import agreement
+from jaxgk.report import agreement, memory, progress
 from tests.helpers import normal, spec
 
 
@@ -44,3 +44,37 @@ def test_keys_and_integers_must_be_equal():
 def test_abstract_arguments_are_refused():
     with pytest.raises(TypeError, match="needs arrays"):
         jaxgk.compare(jnp.sin)(spec(3))
+
+
+@pytest.mark.parametrize(
+    "program", [lambda x: jnp.sort(x[:, None] * x, 1)[:, 0], lambda x: jax.nn.softmax(x[:, None] * x).max(1)]
+)
+def test_baseline_that_would_not_fit_is_not_run(program, monkeypatch):
+    monkeypatch.setattr(memory, "_available", lambda: 4 * 2**20)
+    result = jaxgk.compare(program)(normal(1200))
+    assert (result.jit, result.speedup, result.memory_ratio, result.agrees) == (None, None, None, None)
+    assert result.jaxgk.seconds > 0
+    assert "jax.jit was not run, since it is predicted to need" in str(result)
+    assert json.loads(json.dumps(result.to_dict()))["jit"] is None
+
+
+def test_baseline_that_runs_out_of_memory_is_reported(monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(memory, "why_too_large", exhausted)
+    assert jaxgk.compare(jnp.sin)(normal(9)).why_no_jit == "it ran out of memory"
+
+
+@pytest.mark.parametrize(("quiet", "is_shown"), [(0.01, True), (600, False)])
+def test_progress_shows_only_on_long_work(quiet, is_shown, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+    jaxgk.compare(jnp.sin)(normal(9))
+    assert ("sin: measuring memory (step 3/4" in capsys.readouterr().err) == is_shown
+
+
+def test_limits_must_be_a_list_of_sizes():
+    with pytest.raises(TypeError, match="must be a list of sizes"):
+        jaxgk.compare(jnp.sin, memory_limits="2GB")
+    with pytest.raises(ValueError, match="not 'lots'"):
+        jaxgk.compare(jnp.sin, memory_limits=["lots"])

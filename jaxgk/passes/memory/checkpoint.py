@@ -12,7 +12,7 @@ from jaxgk.ir.expr import DTYPES
 from jaxgk.ir.program import Program, nbytes, needed_for, producers, splice_call, variables
 from jaxgk.ir.rules import VIEWS
 from jaxgk.ir.tie import after
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 from jaxgk.passes.memory.region import Graph
 
 MAX_TIES = 32
@@ -79,6 +79,7 @@ def checkpoint(program: Program, stored: Collection[Var], context: Context) -> P
     is_free = context.target.name == "cpu" and 2 * extra < cost.keeping(freed)
     if 2 * freed < held[peak] * (not thrift.segments) or not (thrift.segments or is_free):
         return program
+    log.debug("%d checkpoints free %d bytes", len(cuts), freed)
     eqns, again, ties, recent = list(graph.eqns[:peak]), dict[Var, Var](), dict[int, list[Var]](), list[Var]()
     tied: dict[tuple[int, Var], Var] = {}
 

@@ -1,15 +1,16 @@
 """Applies the ways of saving memory to a fused program, and finds the fastest that fit a limit."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 
-import humanfriendly
 from jax.extend.core import Var
 
 from jaxgk.ir import compat, liveness, work
-from jaxgk.ir.kernel import Kernel, is_kernel
+from jaxgk.ir.kernel import Kernel, is_kernel, maker
 from jaxgk.ir.program import Program, nbytes, producers
-from jaxgk.passes.context import Context, Thrift
+from jaxgk.options import size_as_text
+from jaxgk.passes.context import Context, Thrift, log
 from jaxgk.passes.memory.checkpoint import checkpoint
 from jaxgk.passes.memory.segments import segments
 from jaxgk.passes.memory.tile import tile
@@ -66,17 +67,13 @@ def _thrifts(limit: int) -> Iterator[list[Thrift]]:
     yield [Thrift(SMALLEST_TILE, recomputes, density) for recomputes, density in ((False, 0), (True, 0), (True, 1.0))]
 
 
-def _size(count: int) -> str:
-    return humanfriendly.format_size(count, binary=True)
-
-
 def _in_the_way(program: Program) -> str:
     def source(span: liveness.Temporary) -> str | None:
-        return compat.source_line(producers(Kernel.of(span.eqn).eqns)[span.var] if is_kernel(span.eqn) else span.eqn)
+        return compat.source_line(maker(span.var, span.eqn))
 
     largest = sorted(liveness.at_peak(program), key=lambda span: -nbytes(span.var))[:5]
     return "".join(
-        f"\n  {span.var.aval.str_short()}, {_size(nbytes(span.var))}, from {source(span)}" for span in largest
+        f"\n  {span.var.aval.str_short()}, {size_as_text(nbytes(span.var))}, from {source(span)}" for span in largest
     )
 
 
@@ -88,13 +85,16 @@ def within_limit(finish: Callable[[Context], list[Program]], context: Context) -
     reachable = []  # under any limit, since their plans do not depend on it
     for thrifts in _thrifts(limit):
         plans = {thrift: finish(dataclasses.replace(context, thrift=thrift)) for thrift in thrifts}
+        for thrift, programs in plans.items() if log.isEnabledFor(logging.DEBUG) else ():
+            log.debug("%s is predicted to need %d of %d bytes", thrift, liveness.peak(programs[-1]), limit)
         if fitting := [programs for programs in plans.values() if liveness.peak(programs[-1]) <= limit]:
             return min(fitting, key=lambda programs: work.of_program(programs[-1]))
         reachable += [programs[-1] for thrift, programs in plans.items() if thrift.tile_bytes in (None, SMALLEST_TILE)]
     smallest = min(reachable, key=liveness.peak)
     least = liveness.peak(smallest)
     raise MemoryLimitError(
-        f"No plan fits memory_limit={_size(limit)}. The least that jaxgk can reach is {_size(least)} ({least} bytes). "
+        f"No plan fits memory_limit={size_as_text(limit)}. "
+        f"The least that jaxgk can reach is {size_as_text(least)} ({least} bytes). "
         f"The largest buffers at that peak are:{_in_the_way(smallest)}",
         least,
     )

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.ir import compat, cost, work
 from jaxgk.ir.program import Atom, Program, evaluate, nbytes, splice, trace, users, variables
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 from jaxgk.passes.gain import FRESH_BYTES
 
 
@@ -145,6 +145,7 @@ def segments(program: Program, context: Context) -> Program:
             and (is_free or context.thrift.recomputes)
             and replaced.keys().isdisjoint(map(id, (forward, backward)))
         ):
+            log.debug("A scan of %d steps runs in segments of %d", steps, length)
             replaced[id(forward)], replaced[id(backward)] = _rewritten(forward, backward, residuals, length)
     return (
         program.with_eqns(part for eqn in program.eqns for part in replaced.get(id(eqn), [eqn]))

@@ -13,7 +13,7 @@ from jaxgk.ir.liveness import Temporary
 from jaxgk.ir.program import Program, nbytes, shape
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes import products
-from jaxgk.passes.context import Context
+from jaxgk.passes.context import Context, log
 from jaxgk.passes.gain import FRESH_BYTES, FUSED_BY_XLA
 from jaxgk.passes.memory import region as regions
 from jaxgk.passes.memory import tile_loops
@@ -39,10 +39,11 @@ def _most_live(values: list[Var], stored: dict[Var, Temporary]) -> int:
     return max(itertools.accumulate(change for _, _, change in changes), default=0)
 
 
-def _length(count: int, steps: int) -> int:
+def _length(count: int, steps: int, may_grow: bool) -> int:
     """A tile length for about that many steps, by preference with no remainder and in whole vectors."""
     longest = -(-count // steps)
-    near = range(longest, max(longest * 2 // 3, 1) - 1, -1)
+    near = [*range(longest, max(longest * 2 // 3, 1) - 1, -1)]
+    near += range(longest + 1, min(longest * 4 // 3, count // 2) + 1) if may_grow else ()
     even = [length for length in near if count % length == 0]
     return next((length for length in even if length % cost.LANES == 0), even[0] if even else count // steps)
 
@@ -91,7 +92,11 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
     again = total - sum(map(graph.work, {number for loop in region.loops for number in loop.members}))
     gain = saved - again - once - steps * each_step
     excess = max(held + staying + nbytes(seed) * (seed not in all_spared) - wanted, 0) if thrift.tile_bytes else 0
-    return _Tiling(excess, gain, region, _length(region.count, steps)) if gain > 0 or thrift.tile_bytes else None
+    return (
+        _Tiling(excess, gain, region, _length(region.count, steps, not thrift.tile_bytes))
+        if gain > 0 or thrift.tile_bytes
+        else None
+    )
 
 
 def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Program:
@@ -119,5 +124,6 @@ def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Pr
         found = [tiling for dimension in dimensions for tiling in tilings(seed, dimension) if tiling]
         if found:
             best = min(found, key=lambda tiling: (tiling.excess, -tiling.gain))
+            log.debug("Tiles around %s take %d of %d pieces each", seed.aval, best.length, best.region.count)
             graph = Graph(tile_loops.tiled(best.region, best.length))
     return graph.program

@@ -1,0 +1,95 @@
+"""What `jaxgk.compare` returns."""
+
+import dataclasses
+from typing import Any
+
+from jaxgk.options import size_as_text as size
+from jaxgk.report import tables
+from jaxgk.report.memory import NOISE_BYTES
+from jaxgk.report.tables import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    seconds: float  # of the fastest call
+    first_call_seconds: float
+    peak_bytes: int  # working memory, apart from arguments and results
+
+
+@dataclasses.dataclass(frozen=True)
+class Limited:
+    """The outcome under one `memory_limit`."""
+
+    limit: int
+    measurement: Measurement | None  # None if no plan fits
+    least_bytes: int | None = None  # the limit that one would fit, in that case
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """If jit's program is too large to run, `jit` is None, as is every figure that needs it."""
+
+    name: str
+    jit: Measurement | None
+    jaxgk: Measurement
+    memory_method: str
+    error: float | None  # the largest relative difference between the results
+    agrees: bool | None
+    why_no_jit: str | None
+    limited: list[Limited]
+
+    @property
+    def speedup(self) -> float | None:
+        return self.jit.seconds / self.jaxgk.seconds if self.jit else None
+
+    @property
+    def memory_ratio(self) -> float | None:
+        """How many times less working memory jaxgk needs. Amounts too small to measure count as equal."""
+        return max(self.jit.peak_bytes, NOISE_BYTES) / max(self.jaxgk.peak_bytes, NOISE_BYTES) if self.jit else None
+
+    @property
+    def measurements(self) -> dict[str, Measurement]:
+        """Of everything that ran, by label."""
+        limited = {f"limit {size(entry.limit)}": entry.measurement for entry in self.limited}
+        return {label: m for label, m in ({"jax.jit": self.jit, "jaxgk": self.jaxgk} | limited).items() if m}
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"speedup": self.speedup, "memory_ratio": self.memory_ratio}
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draws measured time against measured memory, and returns the matplotlib axes."""
+        from jaxgk.report.plots import tradeoff
+
+        return tradeoff.draw(self.name, self.measurements, axes)
+
+    def _parts(self) -> list[str | Table]:
+        rows = [
+            (
+                label,
+                f"{m.seconds * 1e3:,.{1 if m.seconds > 0.01 else 3}f} ms",
+                size(m.peak_bytes),
+                f"{m.first_call_seconds:.2f} s",
+            )
+            for label, m in self.measurements.items()
+        ]
+        summary = f"jax.jit was not run, since {self.why_no_jit}"
+        if self.jit:
+            verdict = "results agree" if self.agrees else "RESULTS DIFFER"
+            summary = f"{self.speedup:.2f}x the speed, {self.memory_ratio:.1f}x less memory; "
+            summary += f"{verdict} (relative difference {self.error:.1e})"
+        return [
+            f"{self.name}: {summary}",
+            Table(("measured", "time", f"working memory ({self.memory_method})", "first call"), rows),
+            *(
+                f"No plan fits {size(entry.limit)}. The least is predicted to be {size(entry.least_bytes)}."
+                for entry in self.limited
+                if entry.least_bytes is not None
+            ),
+        ]
+
+    def __repr__(self) -> str:
+        return tables.as_text(self._parts())
+
+    def _repr_html_(self) -> str:
+        bars = {f"measured for {label}": m.peak_bytes for label, m in self.measurements.items()}
+        return tables.as_html(self._parts(), bars)
