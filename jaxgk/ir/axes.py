@@ -15,7 +15,7 @@ from jaxgk.ir import index as ix
 from jaxgk.ir.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
 from jaxgk.ir.elementwise import ELEMENTWISE, WITHOUT_EXPRESSION
 from jaxgk.ir.expr import DTYPES, Expr, held_as
-from jaxgk.ir.program import Atom, shape
+from jaxgk.ir.program import Atom, shape, size
 from jaxgk.ir.rules import PLANES, RULES, Read
 
 Dims = tuple[int | None, ...]
@@ -141,6 +141,8 @@ def of(eqn: JaxprEqn) -> list[Axis]:
     atoms = [*eqn.invars, *eqn.outvars]
     if eqn.effects or not eqn.outvars or any(0 in shape(a) or not isinstance(a.aval.dtype, np.dtype) for a in atoms):
         return []
+    if name == "dynamic_update_slice" and size(eqn.invars[0]) >= 2 * size(eqn.invars[1]):
+        return []  # whole, it is done in place; in pieces, all of its operand would be copied
     if (dims := _untouched(eqn)) is not None:
         moving = [[d if shape(atom) and shape(atom)[d] > 1 else None for atom in eqn.invars] for d in dims]
         return [Axis(tuple(operands), (d,) * len(eqn.outvars)) for d, operands in zip(dims, moving, strict=True)]

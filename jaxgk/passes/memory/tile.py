@@ -74,7 +74,7 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
             is_sum = region.axes[graph.home[var]].combine not in (None, "scatter")
             each_step += 3 * cost.traffic(nbytes(var)) * is_sum
             is_new = var not in stored and var not in graph.results
-            once += cost.keeping(nbytes(var)) * is_new + nbytes(var)
+            once += cost.keeping(nbytes(var)) * is_new + 2 * cost.traffic(nbytes(var))  # a fill, and then copies
             held += nbytes(var) * (is_new + is_sum)
             staying += nbytes(var) * (var in stored)
     saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
