@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxgk.ir import accumulations, cost, storage
 from jaxgk.ir import index as ix
 from jaxgk.ir.accumulations import REDUCTIONS, SCATTERS
-from jaxgk.ir.expr import F32, F64, TRUE, Expr, const, substitute, walk
+from jaxgk.ir.expr import F32, F64, TRUE, Expr, const, identity, rewrite, select, substitute, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.program import free_variables, needed_for, producers, shape
 from jaxgk.ir.rules import RULES, Read, stored_shape
@@ -60,6 +60,22 @@ class Definition:
         may_all_meet = self.start is not None and self.buffer.size <= SMALL_HISTOGRAM
         is_long = not self.unique and points > LONGEST_CHAIN * (1 if may_all_meet else self.buffer.size)
         return F64 if is_long and self.combine == "add" and self.value.dtype == F32 else self.value.dtype
+
+    def over(self, length: int) -> "Definition":
+        """The same reduction with a longer first axis, whose extra terms change nothing."""
+        assert self.combine
+        old, *rest = self.domain
+        new = ix.axis(old.name, length)
+        is_real = ix.within(new, old.extent)
+
+        def change(node: Expr) -> Expr:
+            if node.op == "load" and new in node.axes:
+                return ix.load(node.attr, node.args[0], node.args[1] & is_real)
+            return new if node is old else node
+
+        (value,) = rewrite([self.value], change)
+        value = select(is_real, value, identity(self.combine, value.dtype))
+        return dataclasses.replace(self, domain=(new, *rest), value=value)
 
     def finish(self, total: Expr) -> Expr:
         return accumulations.finish(self.primitive, total, self.buffer.dtype)

@@ -91,6 +91,27 @@ def _candidates(definitions: list[Definition], sources: list[list[int]]) -> Iter
             )
 
 
+def _lengthened(definitions: list[Definition]) -> list[Definition]:
+    """Reductions over nearly the same part of a large array, such as its differences, get the same number of rows."""
+
+    def source(definition: Definition) -> Buffer | None:
+        largest = max(definition.reads, key=lambda buffer: buffer.nbytes, default=None)
+        return largest if largest and largest.nbytes > cost.CACHE_BYTES and len(definition.domain) > 1 else None
+
+    lengths = defaultdict(set)
+    for definition in filter(source, definitions):
+        lengths[source(definition)].add(definition.domain[0].extent)
+
+    def changed(definition: Definition) -> Definition:
+        if not (source(definition) and definition.combine and definition.start is None):
+            return definition
+        rows = definition.domain[0]
+        longest = max(length for length in lengths[source(definition)] if length <= rows.extent * 1.05)
+        return definition if longest == rows.extent or rows in definition.offset.axes else definition.over(longest)
+
+    return list(map(changed, definitions))
+
+
 def _may_split(eqn: JaxprEqn, target: Target) -> bool:
     if target.splits is None or eqn.primitive.name not in accumulations.REDUCTIONS:
         return True
@@ -104,6 +125,7 @@ def plan(
     stored = storage.choose(eqns, outputs, recompute)
     definer = Definer(eqns, stored)
     definitions = [definer.define(var) for eqn in eqns for var in eqn.outvars if var in stored]
+    definitions = _lengthened(definitions) if target.name == "cpu" else definitions
     numbers = {definition.buffer: number for number, definition in enumerate(definitions)}
     sources = [[numbers[buffer] for buffer in d.reads if buffer in numbers] for d in definitions]
     graph, ways = (

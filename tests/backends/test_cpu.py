@@ -14,7 +14,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxgk
-from jaxgk.backends.cpu import call, compiler, host, native
+from jaxgk.backends.cpu import call, compiler, host, native, reuse
 from jaxgk.ir import cost
 from tests import random_programs
 from tests.backends.guard_pages import run_against_guard_pages
@@ -163,3 +163,13 @@ class TestKernelLifetime:
             serialize_executable.deserialize_and_load(*stored)
         _kept = self.lowered(103.0)
         assert_close(serialize_executable.deserialize_and_load(*stored)(self.X), 103.0 * self.X.sum(0))
+
+
+def test_softmax_computes_its_exponential_once():
+    x = normal(64, 4096)
+    with mock.patch.object(native, "load", wraps=native.load) as load:
+        got = run_kernels(jax.nn.softmax, x)
+    assert_close(got * 4096, np.exp(x.astype(float)) / np.exp(x.astype(float)).mean(1, keepdims=True))
+    with mock.patch.object(native, "load", wraps=native.load) as twice, mock.patch.object(reuse, "KEPT_BYTES", 0):
+        run_kernels(lambda x: jax.nn.softmax(x), x)
+    assert load.call_args.args[0].count("@llvm.fma") < twice.call_args.args[0].count("@llvm.fma")

@@ -261,3 +261,11 @@ def test_dump_has_each_pass_and_each_cluster(tmp_path):
     assert re.match(
         r"exp_reduce_sum\n  exp -> float32\[50,50\]  .*test_cluster.py:\d+\n", (folder / "clusters.txt").read_text()
     )
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+def test_reductions_over_differences_share_one_sweep(reduction):
+    def program(xp, x):
+        return [getattr(xp.diff(x, axis=axis) - 9, reduction)() for axis in range(3)]
+
+    assert len(rewritten(program, whole(64, 70, 65), tolerance=0).kernels) == 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxgk.backends.cpu import arithmetic, prefetch
@@ -35,11 +36,12 @@ class _Target:
 
 
 class _Nest:
-    def __init__(self, stage: Stage, schedule: Schedule, scope: Scope) -> None:
+    def __init__(self, stage: Stage, schedule: Schedule, scope: Scope, ahead: Sequence[prefetch.Prefetch]) -> None:
         self.b, self.schedule = scope.b, schedule
         self.lanes = schedule.lanes if schedule.vector else 0
         stage = nest.transform(stage, elementary.expand)
         self.prefetches = prefetch.of(stage, schedule)
+        self.prefetches += [entry for entry in ahead if schedule.vector and entry.offset.stride(schedule.vector) == 1]
         self.nodes = walk([*(entry.offset for entry in self.prefetches), *nest.roots(stage)])
         loads = (node for node in self.nodes if node.op == "load" and schedule.vector in node.axes)
         runs = adjacent_runs(loads, lambda node: ((node.attr, node.args[1]), node.args[0]))
@@ -162,9 +164,11 @@ class _Nest:
                 write(scope.tail_mask(point) if self.schedule.vector in axes else None)
 
 
-def emit(scope: Scope, stage: Stage, schedule: Schedule, known: dict[Index, Range]) -> None:
+def emit(
+    scope: Scope, stage: Stage, schedule: Schedule, known: dict[Index, Range], ahead: Sequence[prefetch.Prefetch] = ()
+) -> None:
     """Emits a stage. Axes run over their whole extent unless their range is `known`."""
-    stage_nest = _Nest(stage, schedule, scope)
+    stage_nest = _Nest(stage, schedule, scope, ahead)
     scope = scope.inner({axis: stage_nest.written_out(axis) for axis in schedule.written_out})
     scope.vector, scope.lanes = schedule.vector, stage_nest.lanes
     ranges = {loop.axis: _whole(loop) for loop in schedule.loops}

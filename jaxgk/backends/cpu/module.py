@@ -3,7 +3,7 @@
 import math
 import sys
 
-from jaxgk.backends.cpu import arithmetic, loops, multiply, runtime, schedule
+from jaxgk.backends.cpu import arithmetic, loops, multiply, prefetch, reuse, runtime, schedule
 from jaxgk.backends.cpu.builder import Builder, Value, constant
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.cpu.phases import Launch, Phase, ProductPhase
@@ -24,10 +24,14 @@ class _RowWriter:
         slot = self.phase.slot
         known = {slot: loops.Range(constant(0), filled, grain)}
         ragged = frozenset({slot} if grain != slot.extent else ())
-        for number, whole in enumerate(self.phase.stages):
+        stages = []
+        for number, whole in enumerate(reuse.computed_once(self.phase.stages)):
             first = schedule.choose(whole, self.host, ragged)
-            for stage in schedule.hoisted(whole, first, slot, f"hoisted{number}"):
-                loops.emit(scope, stage, first if stage is whole else schedule.choose(stage, self.host, ragged), known)
+            parts = reuse.hoisted(whole, first, slot, f"hoisted{number}")
+            stages += [(part, first if part is whole else schedule.choose(part, self.host, ragged)) for part in parts]
+        ahead = prefetch.of_next_block([stage for stage, _ in stages], self.phase.number)
+        for (stage, chosen), prefetches in zip(stages, ahead, strict=True):
+            loops.emit(scope, stage, chosen, known, prefetches)
 
     def _consecutive_rows(self) -> None:
         b, count, block = self.b, self.phase.count, self.phase.slot.extent

@@ -64,7 +64,8 @@ def _block_size(way: rows.Rows) -> int:
     touched = [(buffer, stride) for buffer, stride in (*way.reads, *way.writes.items()) if stride > 0]
     row_bytes = max(sum(buffer.nbytes for buffer, _ in touched) // way.count + way.local_bytes, 1)
     block = max(NEAR_BYTES // row_bytes, min(FAR_BYTES // row_bytes, cost.LANES), 1)
-    if not way.local_bytes:  # nothing is read twice, and more rows let more terms meet in registers
+    is_one_stage = len({cost.points(definition.domain) for definition in way.spans}) == 1
+    if is_one_stage and not way.local_bytes:  # nothing is read twice, and more rows let more terms meet in registers
         block = max(block, 4 * cost.LANES)
     for buffer, stride in touched:
         if buffer.size > stride * way.count and buffer.nbytes > cost.CACHE_BYTES:

@@ -56,6 +56,30 @@ def of(stage: Stage, schedule: Schedule) -> list[Prefetch]:
     return list(found.values())
 
 
+def of_next_block(stages: list[Stage], block: Index) -> list[list[Prefetch]]:
+    """For each stage. Memory would be idle while later stages work on what the first has read."""
+    found: list[list[Prefetch]] = [[] for _ in stages]
+    streams: dict[Buffer, tuple[int, int, int]] = {}  # its first reader, and a block's length and furthest start in it
+    for number, stage in enumerate(stages):
+        for node in walk(nest.roots(stage)):
+            if (
+                node.op == "load"
+                and node.attr.nbytes > 2 * cost.CACHE_BYTES
+                and (step := node.args[0].stride(block) or 0) > 0
+            ):
+                first, _, start = streams.get(node.attr, (number, 0, 0))
+                streams[node.attr] = first, step, max(start, node.args[0].shift // step * step)
+    work = [cost.arithmetic(node for node in walk(nest.roots(s)) if node.axes >= {*s[0].axes}) for s in stages]
+    for buffer, (first, step, start) in streams.items():
+        fitting = [n for n in range(first + 1, len(stages)) if 0.9 * step <= cost.points(stages[n][0].axes) <= step]
+        if fitting and step * block.extent < 2 * buffer.size < 2 * step * (block.extent + 2):
+            number = max(fitting, key=work.__getitem__)
+            axes = stages[number][0].axes
+            offset = (block + 1) * step + start + ix.flatten(axes, [axis.extent for axis in axes])
+            found[number].append(Prefetch(buffer, offset, 1))
+    return found
+
+
 def share_of(scope: Scope, stage: Stage, step: Value, steps: int) -> None:
     """Emits one of several equal steps, which together ask for all that a stage will touch in long runs."""
     b = scope.b

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.stages import Stage
 from jaxgk.ir import cost, nest
-from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import LONGEST_CHAIN
 from jaxgk.ir.expr import F32, TRUE, Expr, walk
 from jaxgk.ir.index import Buffer, Index
@@ -22,7 +21,6 @@ LATENCY = 10  # of one step of an accumulator, in operations that could have run
 LINE_BYTES = 64
 JUMP = 16
 STREAMS = 16  # that the prefetcher can follow at once
-HOISTED_BYTES = 32 * 1024
 
 
 class Loop(NamedTuple):
@@ -208,38 +206,3 @@ def choose(stage: Stage, host: Host, ragged: frozenset[Index]) -> Schedule:
         _natural_order(stage, estimator), host.vector_bytes // estimator.itemsize, ragged, contiguous
     )
     return min((_with_short_chains(c, stage) for c in candidates), key=lambda c: estimator.time(c, host.registers))
-
-
-def hoisted(stage: Stage, schedule: Schedule, slot: Index, name: str) -> list[Stage]:
-    """Moves the arithmetic that a stage with short rows would do in scalars into stages that run across the rows."""
-    vector = schedule.vector
-    if vector is None or vector is slot or slot.extent < 8:
-        return [stage]
-    inner = walk(nest.roots(stage), lambda node: vector not in node.axes and not isinstance(node, Index))
-    frontier = [n for n in inner if vector not in n.axes and not isinstance(n, Index) and slot in n.axes]
-    frontier = [
-        node
-        for node in frontier
-        if node.op != "load" and cost.points(node.axes & set(stage[0].axes)) * 8 <= HOISTED_BYTES
-    ]
-    loop_axes = set(stage[0].axes)
-
-    def work(nodes: list[Expr]) -> float:
-        return sum(cost.operation(node.op) * cost.points(node.axes & loop_axes) for node in nodes)
-
-    moved = walk(frontier)
-    staying = work([node for node in inner if vector in node.axes]) / schedule.lanes
-    if (
-        work(moved) - 4 * work(frontier) < staying / 4
-        or sum(cost.points(n.axes & loop_axes) for n in frontier) * 8 > 2 * HOISTED_BYTES
-    ):
-        return [stage]
-    early: dict[tuple[Index, ...], Stage] = {}
-    loads = {}
-    for number, node in enumerate(frontier):
-        axes = tuple(axis for axis in stage[0].axes if axis in node.axes)
-        buffer = Buffer(f"local.{name}.{number}", node.dtype, cost.points(axes))
-        offset = ix.flatten(axes, [axis.extent for axis in axes])
-        early.setdefault(axes, []).append(Statement(buffer, axes, offset, node, TRUE))
-        loads[node] = ix.load(buffer, offset)
-    return [*early.values(), nest.replaced(stage, loads)]
