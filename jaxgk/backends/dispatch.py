@@ -14,8 +14,9 @@ from jaxgk.backends.gpu import call as gpu
 from jaxgk.backends.tpu import call as tpu
 from jaxgk.ir import compat, liveness, sweeps
 from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, carries, map_bodies, trace
+from jaxgk.ir.program import Program, carries, map_bodies, splice, trace
 from jaxgk.ir.targets import TARGETS
+from jaxgk.ir.tie import unfilled_p
 from jaxgk.options import Options
 
 _ACCELERATORS: dict[str, Any] = {"gpu": gpu, "tpu": tpu}
@@ -58,7 +59,7 @@ def _run(whole: Kernel, number: int, reusable: list[tuple[Var, Var]], options: O
 def expand(program: Program, options: Options) -> Program:
     """The program with each kernel's sub-jaxpr replaced by the calls that run it."""
     numbers = itertools.count(1)
-
+    can_allocate = options.target == "cpu" and options.backend != "xla" and not host.refusal()
     known: dict[Any, Any] = {}  # the layers of a deep network have the same kernels
 
     def expanded(eqn: JaxprEqn, reusable: list[tuple[Var, Var]]) -> JaxprEqn:
@@ -70,6 +71,10 @@ def expand(program: Program, options: Options) -> Program:
                 functools.partial(_run, kernel, number, reusable, options), (var.aval for var in eqn.invars)
             ).to_jaxpr()
         return eqn.replace(params={"jaxpr": known[key]}, effects=known[key].effects)
+
+    def allocated(eqn: JaxprEqn) -> list[JaxprEqn]:
+        allocate = functools.partial(cpu.allocate, eqn.outvars[0].aval, next(numbers))
+        return splice(trace(allocate, (atom.aval for atom in eqn.invars[1:])), eqn.invars[1:], eqn.outvars, eqn)
 
     def visit(body: Program, owned: dict[Var, Any]) -> Program:
         """`owned` has the inputs that the body may overwrite, each with its next value if it is a carry."""
@@ -83,7 +88,12 @@ def expand(program: Program, options: Options) -> Program:
             passed = zip(inner.inputs, holder.invars[1:], strict=True)
             return visit(inner, {var: None for var, atom in passed if any(atom is dead for dead in free[id(holder)])})
 
-        eqns = (expanded(e, liveness.reusable(e, free[id(e)], owned)) if is_kernel(e) else e for e in body.eqns)
+        eqns = []
+        for eqn in body.eqns:
+            if is_kernel(eqn):
+                eqns.append(expanded(eqn, liveness.reusable(eqn, free[id(eqn)], owned)))
+            else:
+                eqns += allocated(eqn) if eqn.primitive is unfilled_p and can_allocate else [eqn]
         return map_bodies(body.with_eqns(eqns), visit_inner)
 
     return visit(program, {})

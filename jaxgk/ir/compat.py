@@ -49,6 +49,19 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return len(constants), len(carries)
 
 
+def with_scan_body(scan: core.JaxprEqn, body: Closed, constants: int, carries: int) -> core.JaxprEqn:
+    """A scan whose operands and results already suit another body."""
+    if "num_consts" in scan.params:
+        return scan.replace(params=scan.params | {"jaxpr": body, "num_consts": constants, "num_carry": carries})
+    trees = importlib.import_module("jax._src.flattree")
+    operands, results = (
+        (constants, carries, len(scan.invars) - constants - carries),
+        (carries, len(scan.outvars) - carries),
+    )
+    ft_in, ft_out = (trees.pack(tuple(map(trees.nones, counts))) for counts in (operands, results))
+    return scan.replace(params=scan.params | {"jaxpr": body, "ft_in": ft_in, "ft_out": ft_out})
+
+
 def batch_jaxpr(jaxpr: Closed, axis: Any, dimensions: tuple[int | None, ...]) -> tuple[Closed, Sequence[int | None]]:
     """A jaxpr under vmap, and which dimension of each result is the batch, if any is."""
     return batching.batch_jaxpr2(jaxpr, axis, dimensions)

@@ -134,7 +134,8 @@ def refusal(eqn: JaxprEqn, dtypes: list[np.dtype]) -> str | None:
         return "changes the width of the elements"
     if name == "mul" and len(set(dtypes)) > 1:
         return "multiplies in another type than its operands'"
-    if eqn.params.get("accuracy") is not None:
+    accuracy = eqn.params.get("accuracy")
+    if accuracy is not None and not (accuracy == lax.AccuracyMode.HIGHEST and name == "exp"):  # which is within 1 ulp
         return "asks for a particular accuracy"
     return None
 

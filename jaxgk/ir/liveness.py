@@ -11,7 +11,7 @@ from jaxgk.ir.kernel import Kernel, is_kernel
 from jaxgk.ir.program import Atom, Program, bodies, nbytes, producers, shape, users, variables
 
 # XLA reads these through their operand instead of storing them.
-_FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "after")
+_FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "after", "unfilled")
 MAX_WORKSPACE = 8 * 2**20
 
 

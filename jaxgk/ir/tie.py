@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -35,3 +36,17 @@ mlir.register_lowering(after_p, mlir.lower_fun(_after, multiple_results=False))
 def after(value: Any, *others: Any) -> Any:
     """`value`, whose users run only once the `others` exist. It is an equation of its own, which nothing fuses."""
     return after_p.bind(value, *others)
+
+
+unfilled_p = Primitive("unfilled")
+unfilled_p.def_impl(lambda start, *_, shape: lax.broadcast(start, shape))
+unfilled_p.def_abstract_eval(lambda start, *_, shape: ShapedArray(shape, start.dtype))
+mlir.register_lowering(
+    unfilled_p,
+    mlir.lower_fun(lambda start, *others, shape: lax.broadcast(_after(start, *others), shape), multiple_results=False),
+)
+
+
+def unfilled(aval: Any, *others: Any) -> Any:
+    """An array that exists only once the `others` do, and whose every element is to be overwritten."""
+    return unfilled_p.bind(lax.full((), 0, aval.dtype), *others, shape=aval.shape)

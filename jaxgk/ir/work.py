@@ -18,7 +18,7 @@ def of_equation(eqn: JaxprEqn) -> float:
         return sum(map(of_equation, Kernel.of(eqn).eqns))
     if (
         name in VIEWS
-        or name in ("after", "stop_gradient")
+        or name in ("after", "unfilled", "stop_gradient")
         or not eqn.outvars
         or not hasattr(eqn.outvars[0].aval, "shape")
     ):

@@ -22,6 +22,7 @@ from jaxgk.passes.recompute import recompute
 from jaxgk.passes.simplify import simplify
 from jaxgk.passes.sink import sink
 from jaxgk.passes.split import split
+from jaxgk.passes.stacks import stacks
 
 Pass = Callable[[Program, Context], Program]
 
@@ -73,7 +74,7 @@ def tile(program: Program, context: Context) -> Program:
     return save_memory(lambda changed: _in_turn(FUSING, changed, context)[-1], program, context)
 
 
-FINISHING: tuple[Pass, ...] = (tile, atomics, clears)
+FINISHING: tuple[Pass, ...] = (tile, atomics, clears, stacks)
 PASSES = FUSING + FINISHING
 
 

@@ -82,6 +82,10 @@ class _Simplifier(Inliner):
             return self._other(eqn)
         if not all(atom.aval.dtype in DTYPES for atom in (*eqn.invars, *eqn.outvars)):
             return self._shared(eqn)
+        if name == "concatenate" and size(eqn.outvars[0]):  # as in a roll by nothing
+            eqn = eqn.replace(invars=[atom for atom in eqn.invars if size(atom)])
+            if len(eqn.invars) == 1:
+                return eqn.invars
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
             return eqn.invars
         if _only_moves_unit_axes(eqn):

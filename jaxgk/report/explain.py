@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxgk import api, options
 from jaxgk.ir import compat, liveness, work
-from jaxgk.ir.kernel import Kernel, clear_p, is_kernel, maker
+from jaxgk.ir.kernel import Kernel, is_kernel, maker
 from jaxgk.ir.products import PRODUCTS
 from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
 from jaxgk.ir.rules import VIEWS
@@ -40,7 +40,7 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     name = eqn.primitive.name
     if is_kernel(eqn):
         return Kernel.of(eqn).reason
-    if eqn.primitive is clear_p or name in BODY_PARAMS:
+    if name in ("clear", "unfilled") or name in BODY_PARAMS:
         return None
     if name == "copy":
         return "gives a scatter an accumulator of its own"

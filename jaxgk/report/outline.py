@@ -63,7 +63,7 @@ class Outline:
         first_computed: dict[Var, int] = {}
         for eqn in program.eqns:
             sources = {s: nbytes(var) for var in variables(eqn.invars) for s in origins.get(var, ())}
-            is_plumbing = eqn.primitive is clear_p or eqn.primitive.name in (*VIEWS, "after")
+            is_plumbing = eqn.primitive is clear_p or eqn.primitive.name in (*VIEWS, "after", "unfilled")
             if is_plumbing or _largest(eqn) < self.least:
                 self.has_hidden |= not is_plumbing
                 origins.update(dict.fromkeys(eqn.outvars, frozenset(sorted(sources)[-4:])))

@@ -13,7 +13,7 @@ from jaxgk.ir import axes
 from jaxgk.ir.accumulations import COMBINERS
 from jaxgk.ir.expr import DTYPES, HALVES, identity
 from jaxgk.ir.program import Program, shape, splice, trace
-from jaxgk.ir.tie import after
+from jaxgk.ir.tie import after, unfilled
 from jaxgk.passes.memory.region import Loop, Region
 
 _SCOPE = "jaxgk_tiles"
@@ -54,6 +54,8 @@ class _Body:
         # XLA would run a bare fill first, and hold the results of all loops at once.
         tiled = (self.wholes[source] for source, d in operands(self.region, self.loop) if d is not None)
         waited_for = [whole for whole in tiled if whole.dtype in DTYPES]
+        if axis.combine is None and dtype in DTYPES:
+            return unfilled(var.aval, *waited_for)
         return lax.broadcast(after(start, *waited_for) if waited_for else start, shape(var))
 
     def step(self, start: Any, length: int, carry: Sequence[Any]) -> list[Any]:
