@@ -12,7 +12,7 @@ from jax.scipy.special import logsumexp
 CASES = {}
 
 
-class _Draw:
+class Draw:
     def __init__(self, scale):
         self.rng, self.scale = np.random.default_rng(0), scale
 
@@ -30,7 +30,7 @@ class _Draw:
 
 
 def _case(build):
-    CASES[build.__name__] = lambda scale=1.0: build(_Draw(scale))
+    CASES[build.__name__] = lambda scale=1.0: build(Draw(scale))
     return build
 
 

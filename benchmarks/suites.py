@@ -11,6 +11,7 @@ SUITES = {
     "reports": "benchmarks.reports:CASES",
     "libraries": "benchmarks.libraries:CASES",
     "fields": "benchmarks.fields:CASES",
+    "unseen": "benchmarks.unseen:CASES",
 }
 
 
