@@ -5,12 +5,12 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 
-from jaxgk.ir import cost, rows
+from jaxgk.ir import cost, rows, rules
 from jaxgk.ir import index as ix
 from jaxgk.ir.expr import FALSE, TRUE, Expr, substitute, walk
 from jaxgk.ir.index import Buffer, Index
 
-MAX_COPIES = 16  # of a statement whose short axes are written out
+MAX_COPIES = rules.MAX_STACKED  # of a statement whose short axes are written out
 
 
 @dataclasses.dataclass(frozen=True)

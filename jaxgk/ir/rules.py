@@ -240,6 +240,7 @@ RULES: dict[str, Rule] = {
 # Views compute nothing, so they are repeated wherever they are needed.
 VIEWS = frozenset({*_MAPPINGS, "iota"})
 MAX_PIECES = 8  # each element of a concatenation evaluates every piece, unless the axis is written out
+MAX_STACKED = 27  # as that of a stack is
 
 
 def refusal(eqn: JaxprEqn) -> str | None:
@@ -254,7 +255,7 @@ def refusal(eqn: JaxprEqn) -> str | None:
         return elementwise.refusal(eqn, [aval.dtype for aval in avals])
     if name in ("concatenate", "stack"):
         is_one_each = name == "stack" or shape(eqn.outvars[0])[eqn.params["dimension"]] == len(eqn.invars)
-        if len(eqn.invars) > (most := 2 * MAX_PIECES if is_one_each else MAX_PIECES):
+        if len(eqn.invars) > (most := MAX_STACKED if is_one_each else MAX_PIECES):
             return f"joins more than {most} pieces"
     mode: Any = eqn.params.get("mode")
     if mode == lax.GatherScatterMode.ONE_HOT:

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxgk.ir import compat, registry
 from jaxgk.ir.expr import F32, F64
 from jaxgk.ir.program import size
-from jaxgk.passes import windows
+from jaxgk.passes import prefixes, windows
 from jaxgk.passes.context import Context
 from jaxgk.passes.gain import SMALLEST
 
@@ -42,7 +42,9 @@ def expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
     if context.target.name == "cpu" and not context.no_kernels:
         if (sampling := _for_sampling(eqn)) and SMALLEST <= size(eqn.outvars[0]) < 2**31:
             return sampling
-        if (sliding := windows.expansion(eqn)) and not context.table_refusal(name, "reduce_sum"):
+        if (sliding := windows.expansion(eqn) or prefixes.expansion(eqn)) and not context.table_refusal(
+            name, "reduce_sum"
+        ):
             is_worth_it = context.options.backend == "kernels" or max(map(size, eqn.invars)) >= SMALLEST
             return sliding if is_worth_it else None
     return compat.sparse_expansion(name)

@@ -23,7 +23,7 @@ def _unfilled(*args: Any) -> Any:
 
 
 def _put(stack: Any, y: Any, position: Any) -> Any:
-    return lax.dynamic_update_index_in_dim(stack, y, position, 0, allow_negative_indices=False)
+    return lax.dynamic_update_slice_p.bind(stack, lax.broadcast(y, (1,)), position, *[np.int32(0)] * y.ndim)
 
 
 def _moved(position: Any, step: int) -> Any:

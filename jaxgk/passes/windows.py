@@ -14,7 +14,8 @@ from jaxgk.ir.accumulations import COMBINERS
 from jaxgk.ir.expr import BOOL, DTYPES, held_as, identity
 from jaxgk.ir.program import shape, size
 
-MAX_TAPS = 27
+MAX_TAPS = 49
+MAX_POOL = 27
 _POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 Ints = Any  # a sequence, or an array
 
@@ -116,6 +117,6 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
         is_thin = _is_depthwise(result, image, weights, params) or _is_depthwise_gradient(result, image, params)
         is_plain = all(atom.aval.dtype == atoms[0].aval.dtype for atom in atoms)
         return functools.partial(_convolve, atoms[2].aval) if is_thin and is_plain else None
-    if math.prod(params["window_dimensions"]) > MAX_TAPS:
+    if math.prod(params["window_dimensions"]) > MAX_POOL:
         return None
     return functools.partial(_pool, _POOLS[name], shape(atoms[-1])) if name in _POOLS else _unpool
