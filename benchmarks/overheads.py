@@ -1,7 +1,6 @@
 """What a call, a compilation and a second core cost or gain: `python -m benchmarks.overheads`."""
 
 import functools
-import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -9,11 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from absl import app
 
 import jaxgk
 from benchmarks.suites import load
+from jaxgk.report.memory import settled_bytes
 from jaxgk.report.timing import fastest, finished, timed
 
 WRAPPERS = {"jit": jax.jit, "jaxgk": jaxgk.optimize}
@@ -56,8 +55,7 @@ def growth_over_dropped_compilations(wrapper):
     for factors in (range(600), range(600, 2600)):
         for factor in factors:
             WRAPPERS[wrapper](lambda x, c=factor / 7: jnp.exp(x * c - x.max(0)).sum(1))(x).block_until_ready()
-        gc.collect()
-        sizes.append(psutil.Process().memory_info().rss)
+        sizes.append(settled_bytes())
     return round((sizes[1] - sizes[0]) / 2**20, 1)
 
 

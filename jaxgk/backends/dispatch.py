@@ -12,9 +12,9 @@ from jaxgk.backends.cpu import call as cpu
 from jaxgk.backends.cpu import host
 from jaxgk.backends.gpu import call as gpu
 from jaxgk.backends.tpu import call as tpu
-from jaxgk.ir import compat, liveness, sweeps
+from jaxgk.ir import compat, cost, liveness, sweeps
 from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, carries, map_bodies, splice, trace
+from jaxgk.ir.program import Program, carries, map_bodies, nbytes, splice, trace
 from jaxgk.ir.targets import TARGETS
 from jaxgk.ir.tie import unfilled_p
 from jaxgk.options import Options
@@ -93,7 +93,8 @@ def expand(program: Program, options: Options) -> Program:
             if is_kernel(eqn):
                 eqns.append(expanded(eqn, liveness.reusable(eqn, free[id(eqn)], owned)))
             else:
-                eqns += allocated(eqn) if eqn.primitive is unfilled_p and can_allocate else [eqn]
+                is_large = eqn.primitive is unfilled_p and nbytes(eqn.outvars[0]) >= cost.CACHE_BYTES // 2
+                eqns += allocated(eqn) if is_large and can_allocate else [eqn]
         return map_bodies(body.with_eqns(eqns), visit_inner)
 
     return visit(program, {})

@@ -68,9 +68,24 @@ class Kernel:
     def primitives(self) -> list[str]:
         return [eqn.primitive.name for eqn in self.eqns]
 
+    @property
+    def variables(self) -> list[Var]:
+        """In an order that is the same for kernels of the same structure."""
+        return [*self.inputs, *producers(self.eqns)]
+
+    def like(self, model: Kernel, names: dict[Var, Var]) -> Kernel:
+        """The part of this kernel that `model` is of another, given ours for each of that one's variables."""
+        made = producers(self.eqns)
+        return model.replace(
+            eqns=[made[names[eqn.outvars[0]]] for eqn in model.eqns],
+            outputs=[names[var] for var in model.outputs],
+            colliding=frozenset(names[var] for var in model.colliding),
+            in_place=frozenset((names[a], names[b]) for a, b in model.in_place),
+        )
+
     def structure(self) -> Hashable:
         """Equal for kernels that do the same to their operands."""
-        numbers = {var: number for number, var in enumerate([*self.inputs, *producers(self.eqns)])}
+        numbers = {var: number for number, var in enumerate(self.variables)}
         eqns = tuple((*fingerprint(eqn, numbers.__getitem__), *(var.aval for var in eqn.outvars)) for eqn in self.eqns)
         accumulators = tuple((numbers[a], numbers[b], repr(fill)) for a, b, fill in self.accumulators)
         return (

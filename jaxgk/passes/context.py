@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -37,6 +38,7 @@ class Context:
     in_loop: bool = False
     tile_depth: int = 0  # how many tile loops the program is inside
     thrift: Thrift = Thrift()
+    plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # by structure, as layers repeat each other
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:
         """Why the operation table, as the options leave it, lacks a primitive. `entry` is its row in the table."""

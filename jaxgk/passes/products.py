@@ -51,14 +51,22 @@ def _moves(program: Program, context: Context) -> dict[Var, JaxprEqn]:
     return moves
 
 
-def _kernel(eqns: list[JaxprEqn], outputs: list[Var], recomputed: frozenset[Var]) -> Kernel | None:
-    kernel = Kernel(needed_for(outputs, producers(eqns), lambda _: False), outputs, "cpu", recomputed=recomputed)
-    found = products.of(kernel.eqns, outputs)
+def _planned(kernel: Kernel) -> Kernel | None:
+    found = products.of(kernel.eqns, kernel.outputs)
     if found is None:
         return None
     product, buffer = found
-    pairs = ((a, b) for a in kernel.inputs for b in outputs if product.can_overwrite(buffer(a), buffer(b)))
+    pairs = ((a, b) for a in kernel.inputs for b in kernel.outputs if product.can_overwrite(buffer(a), buffer(b)))
     return kernel.replace(is_product=True, in_place=frozenset(pairs))
+
+
+def _kernel(eqns: list[JaxprEqn], outputs: list[Var], context: Context) -> Kernel | None:
+    kernel = Kernel(needed_for(outputs, producers(eqns), lambda _: False), outputs, "cpu")
+    key = "product", kernel.structure()
+    if key not in context.plans:
+        context.plans[key] = kernel.variables, _planned(kernel)
+    theirs, model = context.plans[key]
+    return model and kernel.like(model, dict(zip(theirs, kernel.variables, strict=True)))
 
 
 def _is_map(eqn: JaxprEqn) -> bool:
@@ -85,11 +93,11 @@ def multiply(program: Program, context: Context) -> Program:
         after = Kernel([first], first.outvars) if is_view else Kernel.of(first) if _is_map(first) else None
         if after and id(first) not in replaced:
             outputs = [*after.outputs, *([result] if others or result in results else [])]
-            if kernel := _kernel([*own, *after.eqns], outputs, after.recomputed):
-                replaced[id(eqn)], replaced[id(first)] = [], [kernel.equation()]
+            if kernel := _kernel([*own, *after.eqns], outputs, context):
+                replaced[id(eqn)], replaced[id(first)] = [], [kernel.replace(recomputed=after.recomputed).equation()]
                 for var in outputs:
                     moves.pop(var, None)
                 continue
-        if kernel := _kernel(own, [result], frozenset()):
+        if kernel := _kernel(own, [result], context):
             replaced[id(eqn)] = [kernel.equation()]
     return pruned(program.with_eqns(new for eqn in program.eqns for new in replaced.get(id(eqn), [eqn])))

@@ -56,7 +56,7 @@ class _Piece(NamedTuple):
     is_shared: bool = False  # whether another piece computes some of the same values
 
 
-def _pieces(cluster: Kernel, context: Context, recompute: storage.Recompute) -> list[_Piece]:
+def _planned(cluster: Kernel, context: Context, recompute: storage.Recompute) -> list[_Piece]:
     plan = sweeps.plan(cluster.eqns, cluster.outputs, context.target, recompute)
     definer, order = plan.definer, {eqn.outvars[0]: number for number, eqn in enumerate(cluster.eqns)}
 
@@ -80,6 +80,16 @@ def _pieces(cluster: Kernel, context: Context, recompute: storage.Recompute) -> 
     pieces = [piece(sweep) for sweep in plan.sweeps]
     copies = Counter(var for piece in pieces for var in piece.computed)
     return [piece._replace(is_shared=any(copies[var] > 1 for var in piece.computed)) for piece in pieces]
+
+
+def _pieces(cluster: Kernel, context: Context, recompute: storage.Recompute) -> list[_Piece]:
+    key = "pieces", cluster.structure(), recompute
+    if key not in context.plans:
+        context.plans[key] = cluster.variables, _planned(cluster, context, recompute)
+        return context.plans[key][1]
+    theirs, pieces = context.plans[key]
+    names = dict(zip(theirs, cluster.variables, strict=True))
+    return [p._replace(kernel=cluster.like(p.kernel, names), computed=[names[v] for v in p.computed]) for p in pieces]
 
 
 def _kernels(cluster: Kernel, context: Context, judge: Judge | None) -> list[Kernel]:

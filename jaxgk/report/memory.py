@@ -25,11 +25,16 @@ def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", pathlib.Path("/proc/self/status").read_text())[0])
 
 
-def _resident_growth(function: Any, /, *args: Any, **kwargs: Any) -> int:
+def settled_bytes() -> int:
+    """The resident size, once what is free has been given back."""
     time.sleep(0.1)  # XLA frees the last call's buffers on another thread
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    before = _resident("VmRSS")
+    return _resident("VmRSS")
+
+
+def _resident_growth(function: Any, /, *args: Any, **kwargs: Any) -> int:
+    before = settled_bytes()
     _RESET_PEAK.write_text("5")
     results = jax.block_until_ready(function(*args, **kwargs))
     growth = _resident("VmHWM") - before - sum(leaf.nbytes for leaf in jax.tree.leaves(results))

@@ -21,11 +21,16 @@ def _machine(host: Host) -> llvm.TargetMachine:
     return target.create_target_machine(host.cpu, host.features, opt=2, reloc="pic", codemodel="small", jit=True)
 
 
+@functools.cache
+def _layout(host: Host) -> str:
+    return str(_machine(host).target_data)
+
+
 class Compilation:
     def __init__(self, text: str, host: Host) -> None:
         # A context of its own lets LLVM free the module's types and constants with it.
         self._machine, self._module = _machine(host), llvm.parse_assembly(text, llvm.create_context())
-        self._module.triple, self._module.data_layout = host.triple, str(self._machine.target_data)
+        self._module.triple, self._module.data_layout = host.triple, _layout(host)
         # The garbage collector could otherwise free the context before the module.
         weakref.finalize(self, self._module.close).atexit = False
         self._module.verify()

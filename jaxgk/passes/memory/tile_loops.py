@@ -17,6 +17,7 @@ from jaxgk.ir.tie import after, unfilled
 from jaxgk.passes.memory.region import Loop, Region
 
 _SCOPE = "jaxgk_tiles"
+MAX_TIES = 8
 
 
 def is_tile_loop(eqn: JaxprEqn) -> bool:
@@ -38,6 +39,11 @@ def operands(region: Region, loop: Loop) -> list[tuple[Var, int | None]]:
 class _Body:
     def __init__(self, region: Region, loop: Loop, wholes: dict[Var, Any]) -> None:
         self.region, self.loop, self.wholes = region, loop, wholes
+        self.operands = operands(region, loop)
+        # XLA would run a bare fill first, and hold the results of all loops at once.
+        tiled = [var for var, d in self.operands if d is not None and var.aval.dtype in DTYPES]
+        latest = sorted(tiled, key=lambda var: region.graph.home.get(var, -1))[-MAX_TIES:]
+        self.waited_for = [wholes[var] for var in latest]
 
     def _origin(self, var: Var) -> tuple[JaxprEqn, axes.Axis]:
         number = self.region.graph.home[var]
@@ -47,16 +53,13 @@ class _Body:
         (eqn, axis), dtype = self._origin(var), var.aval.dtype
         if axis.combine == "scatter":
             return eqn.invars[0].val if isinstance(eqn.invars[0], Literal) else self.wholes[eqn.invars[0]]
+        if axis.combine is None and dtype in DTYPES:
+            return unfilled(var.aval, *self.waited_for)
         fill = (
             identity(axis.combine, dtype).constant if axis.combine and dtype in DTYPES else int(axis.combine == "mul")
         )
-        start = lax.full((), fill, jnp.float32 if axis.combine and dtype in HALVES else dtype)
-        # XLA would run a bare fill first, and hold the results of all loops at once.
-        tiled = (self.wholes[source] for source, d in operands(self.region, self.loop) if d is not None)
-        waited_for = [whole for whole in tiled if whole.dtype in DTYPES]
-        if axis.combine is None and dtype in DTYPES:
-            return unfilled(var.aval, *waited_for)
-        return lax.broadcast(after(start, *waited_for) if waited_for else start, shape(var))
+        start = lax.full((), fill, jnp.float32 if dtype in HALVES else dtype)
+        return lax.broadcast(after(start, *self.waited_for) if self.waited_for else start, shape(var))
 
     def step(self, start: Any, length: int, carry: Sequence[Any]) -> list[Any]:
         """`start` and `length` count pieces, of which a dimension has `region.count`."""
@@ -71,7 +74,7 @@ class _Body:
             else lax.dynamic_slice_in_dim(
                 self.wholes[var], start * scale(var, d), length * scale(var, d), d, allow_negative_indices=False
             )
-            for var, d in operands(self.region, self.loop)
+            for var, d in self.operands
         }
         for number in self.loop.members:
             eqn, axis = self.region.graph.eqns[number], self.region.axes[number]
