@@ -1,0 +1,62 @@
+"""The least time that each program could take on this machine: `python -m benchmarks.floors`.
+
+A floor is the larger of two times. One is for reading the arguments and writing the results once, at the speed of a
+large sum. The other is for the arithmetic, at the speed of a large matrix product, with a multiply-add or an elementary
+function as one operation, and one trip through each while loop.
+"""
+
+import functools
+import math
+import pkgutil
+
+import jax
+import jax.numpy as jnp
+from absl import app
+from jax.extend.core import jaxprs_in_params
+
+import jaxgk
+from benchmarks.suites import SUITES, load
+from jaxgk.ir import accumulations, products
+from jaxgk.ir.elementwise import ELEMENTWISE
+from jaxgk.ir.program import nbytes, size
+from jaxgk.report.timing import fastest, finished
+
+
+def operations(jaxpr):
+    total = 0
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if name in products.PRODUCTS:
+            total += size(eqn.outvars[0]) * products.sides(eqn)[2]
+        elif name in accumulations.SCATTERS:
+            total += size(accumulations.updates_of(eqn))
+        elif name in ELEMENTWISE or name in accumulations.REDUCTIONS:
+            # A multiplication and an addition can run as one, and beside another addition.
+            total += max(map(size, (*eqn.invars, *eqn.outvars))) / 3
+        else:
+            total += eqn.params.get("length", 1) * sum(map(operations, jaxprs_in_params(eqn.params)))
+    return total
+
+
+def rate(amount, function, *args):
+    return amount / fastest([functools.partial(finished, jaxgk.optimize(function), args, {})], 2)[0]
+
+
+def main(_):
+    stream, square = jnp.ones(2**27), jnp.ones((2048, 2048))
+    bandwidth, peak = (
+        rate(stream.nbytes, jnp.sum, stream),
+        rate(math.prod(square.shape) * 2048, jnp.dot, square, square),
+    )
+    print(f"{bandwidth / 1e9:.0f} GB/s, {peak / 1e9:.0f} billion multiply-adds a second")
+    for suite, cases in SUITES.items():
+        for name in pkgutil.resolve_name(cases):
+            function, args = load(suite, name)
+            jaxpr = jaxgk.explain(function, backend="xla")(*args).jaxpr_before.jaxpr
+            moved = sum(nbytes(atom) for atom in (*jaxpr.invars, *jaxpr.outvars))
+            print(f"{name} {max(moved / bandwidth, operations(jaxpr) / peak) * 1e3:.2f} ms", flush=True)
+            jax.clear_caches()
+
+
+if __name__ == "__main__":
+    app.run(main)
