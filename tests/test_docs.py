@@ -18,3 +18,9 @@ def test_examples_run(page, monkeypatch):
     names = {}
     exec("\n".join(EXAMPLES[page]), names)
     assert "jaxgk" in names
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

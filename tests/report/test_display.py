@@ -15,7 +15,6 @@ from jaxgk.ir.program import Program
 from jaxgk.report import outline
 from tests.helpers import normal, spec
 
-matplotlib.use("agg")
 HOSTILE = r"<script>alert('$\x$')<script>"
 SOURCE = """
 def model(x):
