@@ -8,9 +8,10 @@ from jax import lax
 
 import jaxgk
 from benchmarks import memory, reports, workloads
+from jaxgk.ir.program import as_text
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from tests.backends import devices
-from tests.helpers import assert_close, equations, normal, spec, wide
+from tests.helpers import assert_close, equations, normal, spec, whole, wide
 
 MIB = 2**20
 
@@ -77,9 +78,19 @@ def test_loss_between_forward_and_backward_makes_two_loops():
     assert len(tile_loops(report)) >= 2
 
 
-def test_gradient_of_a_maximum_still_finds_it():
-    gradient = jax.grad(lambda w, x: jnp.sqrt(jnp.tanh(x @ w).max(1).mean()))
-    assert tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="6MiB"))
+@pytest.mark.parametrize(
+    ("largest", "comparison"),
+    [(lambda h: h.max(1), "eq"), (lambda h: (h * (h >= lax.top_k(h, 3)[0][:, -1:])).sum(1), "ge")],
+)
+def test_value_is_matched_with_its_own_elements_in_one_loop_only(largest, comparison):
+    gradient = jax.grad(lambda w, x: jnp.sqrt(largest(jnp.tanh(x @ w)).mean()))
+    loops = tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="4MiB"))
+    assert [f" {comparison} " in as_text(loop.params["jaxpr"]) for loop in loops] == [True, False]
+
+
+def test_rectifier_between_two_loops_needs_no_stored_mask():
+    gradient = jax.grad(lambda w, x: jnp.sqrt(jnp.maximum(x @ w, 0).mean()))
+    assert tile_loops(planned(gradient, whole(24, 900) + np.float32(0.125), whole(2001, 24), memory_limit="1MiB"))
 
 
 def test_random_bits_do_not_change():

@@ -41,10 +41,13 @@ def test_complex_scatter_and_gradient():
     assert_close(parts(run_kernels(jax.grad(loss), Z, W)), parts(jax.grad(loss)(Z, W)), 1e-3)
 
 
+@np.errstate(over="ignore")
 def test_special_values_are_those_of_jit():
     values = np.float32([0, 1, -2, 88.9, 3e38, np.inf, -np.inf, np.nan])
     z = np.stack(np.meshgrid(values, values), -1).view(np.complex64).ravel()
     finite = z[np.isfinite(z) & (abs(z.imag) < 99)]
-    for function, x in ((lambda z: abs(z * 1 + 0), finite), (jnp.abs, z), (jnp.exp, finite)):
+    for function, x in ((lambda z: abs(z * 1 + 0), finite), (jnp.exp, finite)):
         for got, expected in zip(parts(run_kernels(function, x)), parts(jax.jit(function)(x)), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-5)
+    # An infinite part beside a NaN has an infinite size, which XLA gets wrong on jax 0.10.
+    np.testing.assert_allclose(run_kernels(jnp.abs, z), np.hypot(z.real, z.imag), rtol=1e-5)

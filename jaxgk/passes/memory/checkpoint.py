@@ -13,7 +13,7 @@ from jaxgk.ir.program import Program, nbytes, needed_for, producers, splice_call
 from jaxgk.ir.rules import VIEWS
 from jaxgk.ir.tie import after
 from jaxgk.passes.context import Context, log
-from jaxgk.passes.memory.region import Graph
+from jaxgk.passes.memory.graph import Graph
 
 MAX_TIES = 32
 

@@ -5,42 +5,18 @@ computed again instead, if that is cheaper. A whole one is needed outside the lo
 """
 
 import dataclasses
-import functools
 import heapq
 import itertools
 import math
 from collections.abc import Collection, Sequence
 
-import jax
-import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import axes, cost, work
+from jaxgk.ir import cost
 from jaxgk.ir.axes import Axis
-from jaxgk.ir.program import Program, nbytes, shape, variables
+from jaxgk.ir.program import nbytes, shape
 from jaxgk.ir.rules import VIEWS
-
-
-class Graph:
-    """A flat program, with its equations by number."""
-
-    def __init__(self, program: Program) -> None:
-        self.program, self.eqns = program, program.eqns
-        self.results = set(variables(program.outputs))
-        self.home = {var: number for number, eqn in enumerate(self.eqns) for var in eqn.outvars}
-        self.readers: dict[Var, list[tuple[int, int]]] = {}
-        for number, eqn in enumerate(self.eqns):
-            for position, atom in enumerate(eqn.invars):
-                if isinstance(atom, Var):
-                    self.readers.setdefault(atom, []).append((number, position))
-        self.axes = functools.cache(lambda number: axes.of(self.eqns[number]))
-        self.work = functools.cache(lambda number: work.of_equation(self.eqns[number]))
-
-    def is_compared(self, var: Var) -> bool:
-        """Whether the exact bits of a value matter, as they do to the gradient of a maximum."""
-        readers = (self.eqns[number] for number, _ in self.readers.get(var, ()))
-        is_float = jax.dtypes.issubdtype(var.aval.dtype, np.inexact)
-        return is_float and any(e.primitive.name in ("eq", "ne") and len(variables(e.invars)) == 2 for e in readers)
+from jaxgk.passes.memory.graph import Graph
 
 
 @dataclasses.dataclass
@@ -148,17 +124,17 @@ def _loops(graph: Graph, chosen: dict[int, Axis], times: list[int], large: int, 
         eqn, cone = graph.eqns[number], {number: graph.work(number)}
         for var in _sources(graph, chosen, number):
             cone.update(cones.get(var, {}))
+        # A comparison can be repeated only if all that it matches is computed again, or none of it.
+        is_unrepeatable = len({var in kept or graph.home[var] not in chosen for var in graph.matched(number)}) > 1
         for var in eqn.outvars:
             readers = graph.readers.get(var, ())
             is_whole = var in graph.results or not all(_is_piecewise(graph, chosen, var, *reader) for reader in readers)
-            is_late = any(times[reader] > times[number] for reader, _ in readers)
+            late = [reader for reader, _ in readers if times[reader] > times[number]]
             is_small = nbytes(var) < large and eqn.primitive.name not in VIEWS
-            is_costly = is_late and (
-                sum(cone.values()) > recompute * cost.keeping(nbytes(var)) or graph.is_compared(var)
-            )
+            is_costly = bool(late) and sum(cone.values()) > recompute * cost.keeping(nbytes(var))
             if is_whole:
                 outputs[times[number]][var] = None
-            if is_whole or is_small or is_costly:
+            if is_whole or is_small or is_costly or is_unrepeatable or any(map(graph.matched, late)):
                 kept.add(var)
             elif not math.isinf(recompute):
                 cones[var] = cone

@@ -17,7 +17,8 @@ from jaxgk.passes.context import Context, log
 from jaxgk.passes.gain import FRESH_BYTES, FUSED_BY_XLA
 from jaxgk.passes.memory import region as regions
 from jaxgk.passes.memory import tile_loops
-from jaxgk.passes.memory.region import Graph, Region
+from jaxgk.passes.memory.graph import Graph
+from jaxgk.passes.memory.region import Region
 
 STEP_OVERHEAD = 0.12  # the share of a loop's work that may go to what each step repeats
 MAX_DEPTH = 3  # of tiles within tiles
