@@ -73,7 +73,7 @@ def expand(program: Program, options: Options) -> Program:
         return eqn.replace(params={"jaxpr": known[key]}, effects=known[key].effects)
 
     def allocated(eqn: JaxprEqn) -> list[JaxprEqn]:
-        allocate = functools.partial(cpu.allocate, eqn.outvars[0].aval, next(numbers))
+        allocate = functools.partial(cpu.allocate, eqn.outvars[0].aval)
         return splice(trace(allocate, (atom.aval for atom in eqn.invars[1:])), eqn.invars[1:], eqn.outvars, eqn)
 
     def visit(body: Program, owned: dict[Var, Any]) -> Program:

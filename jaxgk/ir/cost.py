@@ -14,6 +14,7 @@ CORES = 8  # what a plan is judged on; it is cut into enough tasks for MAX_TASKS
 MEMORY_CORES = 3  # as many as it takes to use up the bandwidth of fresh memory
 MAX_TASKS = 64
 CACHE_BYTES = 512 * 1024
+FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
 MEMORY_BYTE = 6.0
 CACHE_BYTE = 0.5
 RANDOM_ACCESS = 40.0  # of an element that cannot be moved as part of a vector

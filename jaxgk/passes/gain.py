@@ -15,7 +15,6 @@ from jaxgk.passes.context import Context
 
 SMALLEST = 4096  # elements
 CONTENDED = 32  # updates for each element of a scatter
-FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
 # XLA puts these in one loop with the elementwise work around them.
 FUSED_BY_XLA = {*RULES, *WITHOUT_EXPRESSION}
 FUSED_BY_XLA |= {"random_bits", "cumsum", "cumprod", "cummax", "cummin", "dynamic_update_slice", "reduce_window_sum"}
@@ -86,5 +85,5 @@ class Judge:
         stored += [var for var in outputs if var in self._sliced or any(map(self._would_be_fused, self._readers[var]))]
         loss = sum(cost.keeping(nbytes(var)) + 2 * nbytes(var) for var in stored)
         gain = sum(definition.arithmetic for definition in sweep.definitions) / 2
-        gain += sum(cost.traffic(nbytes(var)) for var in outputs if nbytes(var) >= FRESH_BYTES)
+        gain += sum(cost.traffic(nbytes(var)) for var in outputs if nbytes(var) >= cost.FRESH_BYTES)
         return "fuses with its neighbours in XLA" if loss > gain else None

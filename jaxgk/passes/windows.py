@@ -1,4 +1,4 @@
-"""Pooling, its gradient, and convolutions of one channel at a time, as arithmetic on shifted slices."""
+"""Sliding windows in cheaper forms: pooling and convolutions of one channel at a time become shifted slices."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgk.ir import products
 from jaxgk.ir.accumulations import COMBINERS
 from jaxgk.ir.expr import BOOL, DTYPES, held_as, identity
 from jaxgk.ir.program import shape, size
@@ -106,6 +107,34 @@ def _is_depthwise_gradient(result: Ints, image: Ints, params: dict[str, Any]) ->
     )
 
 
+def _exchanged(result: Ints, image: jax.Array, weights: jax.Array, **params: Any) -> jax.Array:
+    """The image slides over the weights instead. A second derivative has a small one that is nearly all padding."""
+    of_image, of_weights, of_result = params["dimension_numbers"]
+    padding = []
+    for d, (low, _) in enumerate(params["padding"]):
+        pixels = (image.shape[of_image[d + 2]] - 1) * params["lhs_dilation"][d]
+        taps = (weights.shape[of_weights[d + 2]] - 1) * params["rhs_dilation"][d]
+        padding.append((result[of_result[d + 2]] - 1 - low, pixels - taps + low))
+    backwards = lax.conv_general_dilated(
+        weights,
+        image,
+        params["window_strides"],
+        padding,
+        params["rhs_dilation"],
+        params["lhs_dilation"],
+        lax.ConvDimensionNumbers(of_weights, of_image, (*of_result[1::-1], *of_result[2:])),
+        precision=params["precision"] and params["precision"][::-1],
+        preferred_element_type=params["preferred_element_type"],
+    )
+    return lax.rev(backwards, of_result[2:])
+
+
+def _is_mostly_padding(eqn: JaxprEqn) -> bool:
+    sides = zip(eqn.invars, eqn.params["dimension_numbers"], strict=False)
+    pixels, taps = (math.prod(shape(atom)[d] for d in order[2:]) for atom, order in sides)
+    return 2 * pixels <= taps and products.groups(eqn) == 1 and set(eqn.params["window_strides"]) == {1}
+
+
 def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     name, params, atoms = eqn.primitive.name, eqn.params, (*eqn.invars, *eqn.outvars)
     if name not in (*_POOLS, "select_and_scatter_add", "conv_general_dilated"):
@@ -114,6 +143,8 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
         return None
     if name == "conv_general_dilated":
         image, weights, result = map(shape, atoms)
+        if _is_mostly_padding(eqn):
+            return functools.partial(_exchanged, result)
         is_thin = _is_depthwise(result, image, weights, params) or _is_depthwise_gradient(result, image, params)
         is_plain = all(atom.aval.dtype == atoms[0].aval.dtype for atom in atoms)
         return functools.partial(_convolve, atoms[2].aval) if is_thin and is_plain else None

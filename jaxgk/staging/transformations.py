@@ -52,7 +52,8 @@ def _is_better_recomputed(jaxpr: Any, residuals: list[Any], may_be_forward: bool
     if options.memory_limit is not None:
         return extra > options.memory_limit / 2
     is_on_cpu = (options.target or jax.default_backend()) == "cpu"
-    return is_on_cpu and is_large and work.of_jaxpr(jaxpr) < cost.keeping(extra)
+    keeping = cost.keeping(extra) / (1 if extra >= cost.FRESH_BYTES else 4)
+    return is_on_cpu and is_large and work.of_jaxpr(jaxpr) < keeping
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[list, list]:

@@ -35,3 +35,10 @@ def test_large_stacks_are_carried_and_never_filled(reverse, unroll):
 def test_other_scans_are_left_alone(columns, options):
     function = jax.tree_util.Partial(running(False), None)
     assert not equations(jaxgk.explain(function, **options)(spec(31, columns), spec(columns)), "unfilled")
+
+
+def test_two_optimized_calls_in_one_program_share_no_stack():
+    first, second = (jaxgk.optimize(jax.tree_util.Partial(running(reverse), None)) for reverse in (False, True))
+    both = jax.jit(lambda *args: (first(*args)[1][0] * second(*args)[1][0]).sum())
+    compiled = both.lower(spec(31, 5000), spec(5000)).compile().as_text()
+    assert not any("f32[31,5000]" in line.split("(")[0] for line in compiled.splitlines() if " copy(" in line)

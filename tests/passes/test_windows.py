@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxgk
+from jaxgk.ir.program import as_text
 from tests.helpers import assert_close, run_kernels, whole, wide
 
 SEEDS = range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 25)
@@ -53,3 +54,21 @@ def test_convolution_of_each_channel(seed):
         whole(*(sizes[axis] for axis in layouts[0])),
         whole(*(taps[axis] for axis in layouts[1])),
     )
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_small_image_slides_over_large_weights(seed):
+    rng = np.random.default_rng(seed)
+    layouts = [("NHWC", "HWIO", "NHWC"), ("HWNC", "OHWI", "CHWN"), ("NCHW", "OIHW", "NCHW")][seed % 3]
+    sizes, taps = {"N": 3, "H": 3, "W": 2, "C": 5}, {"O": 9, "H": 7, "W": 6, "I": 5}
+    spread, dilation = (rng.choice([1, 1, 2], 2).tolist() for _ in range(2))
+    padding = rng.integers(7, 15, (2, 2)).tolist()
+
+    def function(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), padding, spread, dilation, layouts)
+
+    args = whole(*(sizes[axis] for axis in layouts[0])), whole(*(taps[axis] for axis in layouts[1]))
+    assert " rev" in as_text(jaxgk.explain(function, backend="kernels")(*args).jaxpr)
+    with jax.enable_x64(True):
+        expected = function(*wide(args))
+    assert_close(run_kernels(function, *args), expected, 0)

@@ -18,7 +18,7 @@ BLOCK_BYTES = 128 * 1024  # of the left operand's copy, and of the unfinished su
 MAX_TILE_ROWS = 12
 FEW_ROWS = 32
 LEAST_ROWS = 96  # that repay copying a panel
-TASK = cost.TASK / 2  # in multiplications
+TASK = cost.TASK / 8  # in multiplications
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _multiplications(product: Product) -> int:
 def _splits(product: Product, terms: Cut) -> int:
     """A small result cannot fill the threads, so its terms are shared out too."""
     results = cost.points(product.stores[0].axes)
-    wanted = min(cost.MAX_TASKS * LEAST_ROWS * 64 // 4 // results, _multiplications(product) // (4 * TASK))
+    wanted = min(cost.MAX_TASKS * LEAST_ROWS * 64 // 4 // results, _multiplications(product) // (16 * TASK))
     most = min(MAX_SPLITS, terms.piece.extent, cost.points(product.terms) // LEAST_SPLIT, int(wanted))
     return 1 << int(math.log2(max(most, 1)))
 

@@ -24,13 +24,14 @@ class _Call:
     lease: native.Lease
     types: list[ShapedArray]
     aliases: dict[int, int]
-    number: int  # XLA merges calls that differ in nothing
+    is_distinct: bool  # from every other call in the module, since XLA merges those that differ in nothing
 
     def __call__(self, ctx: Any, *operands: Any) -> Any:
         native.finish(self.lease)
         ctx.module_context.add_keepalive(self.lease)
         lower = jax.ffi.ffi_lowering(native.TARGET, operand_output_aliases=self.aliases)
-        return lower(ctx, *operands, kernel=self.lease.name, number=self.number)  # the handler reads the first, by name
+        number = len(ctx.module_context.keepalives) * self.is_distinct
+        return lower(ctx, *operands, kernel=self.lease.name, number=number)  # the handler reads the first, by name
 
 
 native_p = Primitive("native")
@@ -39,12 +40,13 @@ native_p.def_abstract_eval(lambda *_, call: call.types)
 mlir.register_lowering(native_p, lambda ctx, *operands, call: call(ctx, *operands))
 
 
-def call(launch: phases.Launch, arrays: dict[Buffer, Any], types: Sequence[Any], number: int = 0) -> list[Any]:
+def call(launch: phases.Launch, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False) -> list[Any]:
     """The first of the launch's outputs, which have the given `types`."""
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
     # Scratch is declared as bytes, because JAX may not allow its 64-bit types.
     results += [ShapedArray((buffer.nbytes,), np.dtype(np.uint8)) for buffer in launch.outputs[len(types) :]]
-    lowering = _Call(native.load(module.text(launch, host.current()), host.current()), results, launch.aliases, number)
+    lease = native.load(module.text(launch, host.current()), host.current())
+    lowering = _Call(lease, results, launch.aliases, is_distinct)
     return native_p.bind(*(arrays[buffer] for buffer in launch.inputs), call=lowering)[: len(types)]
 
 
@@ -64,7 +66,7 @@ def run_product(kernel: Kernel, values: dict[Var, Any], reusable: list[tuple[Var
     return [results[outputs.index(var)] for var in kernel.outputs]
 
 
-def allocate(aval: Any, number: int, *others: Any) -> list[Any]:
-    """The program's `number`-th array that nothing fills, made once the `others` exist."""
+def allocate(aval: Any, *others: Any) -> list[Any]:
+    """An array that nothing fills, made once the `others` exist."""
     arrays = {Buffer(f"b{position}", x.dtype, x.size): x for position, x in enumerate(others)}
-    return call(phases.Launch([], list(arrays), [Buffer("new", aval.dtype, aval.size)], {}), arrays, [aval], number)
+    return call(phases.Launch([], list(arrays), [Buffer("new", aval.dtype, aval.size)], {}), arrays, [aval], True)

@@ -86,7 +86,8 @@ def _run(launch: Launch) -> str:
     """The function that runs the phases: those from the first to the last parallel one on the pool."""
     b, table = Builder(), ""
     for number, buffer in enumerate(launch.outputs, len(launch.inputs)):
-        if buffer.nbytes >= HUGE_BYTES and sys.platform == "linux":
+        # Bare allocations come together, and so smaller ones make up huge pages between them.
+        if (buffer.nbytes >= HUGE_BYTES or not launch.phases) and sys.platform == "linux":
             pointer = b.named(f"load ptr, ptr {b.pointer('%buffers', I64, constant(number))}")
             b.do(f"call void @jaxgk_ask_huge_pages(ptr {pointer}, i64 {buffer.nbytes})")
     parallel = [number for number, phase in enumerate(launch.phases) if phase.tasks > 1]

@@ -12,7 +12,6 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxgk.ir import compat, cost, work
 from jaxgk.ir.program import Atom, Program, evaluate, nbytes, splice, trace, users, variables
 from jaxgk.passes.context import Context, log
-from jaxgk.passes.gain import FRESH_BYTES
 
 
 def _parts(scan: JaxprEqn) -> tuple[Sequence[Atom], Sequence[Atom], Sequence[Atom]]:
@@ -138,7 +137,7 @@ def segments(program: Program, context: Context) -> Program:
         length = _length(steps, steps * math.sqrt(max(sum(map(nbytes, carry)), 1) / total))
         after = steps // length * sum(map(nbytes, carry)) + total * length / steps
         is_free = (
-            context.target.name == "cpu" and total >= FRESH_BYTES and work.of_equation(forward) < cost.keeping(total)
+            context.target.name == "cpu" and total >= cost.FRESH_BYTES and work.of_equation(forward) < cost.keeping(total)
         )
         if (
             after < 0.75 * total
