@@ -23,24 +23,33 @@ def _is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _gradient(function):
+def gradient(function):
     def total(*args):
         return sum((x * x).sum().astype(float) for x in jax.tree.leaves(function(*args)) if _is_float(x))
 
-    def gradient(*args):
+    def of_floats(*args):
         leaves, structure = jax.tree.flatten(args)
         floats = {n: leaf for n, leaf in enumerate(leaves) if _is_float(leaf)}
         return jax.grad(lambda f: total(*structure.unflatten(f.get(n, x) for n, x in enumerate(leaves))))(floats)
 
-    return jax.jit(gradient)
+    return jax.jit(of_floats)
 
 
 UNDER = {
     "nothing": lambda function: function,
     "jit": lambda function: jax.jit(lambda *args: function(*args)),
-    "grad": _gradient,
+    "grad": gradient,
     "vmap": jax.vmap,
 }
+
+
+def ratio_of(calls):
+    """The time of the first call over that of the second. The machine may be shared, so a loss has to last."""
+    for call in calls:
+        call()
+    theirs, ours = fastest(calls, 0.1)
+    theirs, ours = map(min, (theirs, ours), fastest(calls, 1.5)) if theirs < LEAST * ours else (theirs, ours)
+    return theirs / ours
 
 
 def speed(suite, name, scale, dtype, under):
@@ -56,11 +65,7 @@ def speed(suite, name, scale, dtype, under):
             calls[0]()
         except (TypeError, ValueError, NotImplementedError):
             return None
-        calls[1]()
-        theirs, ours = fastest(calls, 0.2)
-        # The machine is shared, so a loss has to last.
-        theirs, ours = map(min, (theirs, ours), fastest(calls, 3)) if theirs < LEAST * ours else (theirs, ours)
-        return theirs / ours
+        return ratio_of(calls)
 
 
 def main(_):

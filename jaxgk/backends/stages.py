@@ -82,6 +82,12 @@ def _has_same_loops(stage: Stage, statement: Statement) -> bool:
     )
 
 
+def _store_alike(statements: Stage) -> bool:
+    """Whether one vector axis suits all the results that are set. Otherwise some would go an element at a time."""
+    plain = (s for s in statements if s.axes and s.offset.terms and not (s.combine or is_local(s.buffer)))
+    return len({s.offset.terms[-1][0] for s in plain}) < 2
+
+
 def _ordered(statements: list[Statement]) -> list[Stage]:
     """Puts each statement in the first stage that has its axes and comes after what it reads."""
     stages: list[Stage] = []
@@ -91,7 +97,7 @@ def _ordered(statements: list[Statement]) -> list[Stage]:
         first = max([written.get(node.attr, 0) for node in loads], default=0)
         number = len(stages)
         for candidate in range(first, len(stages)):
-            if _has_same_loops(stages[candidate], statement):
+            if _has_same_loops(stages[candidate], statement) and _store_alike([*stages[candidate], statement]):
                 at_hand = _stored_values(stages[candidate])
                 if all(written.get(node.attr) != candidate or node in at_hand for node in loads):
                     number = candidate

@@ -12,7 +12,7 @@ from jaxgk.ir.index import Index
 LANES = 16
 CORES = 8  # what a plan is judged on; it is cut into enough tasks for MAX_TASKS cores
 MEMORY_CORES = 3  # as many as it takes to use up the bandwidth of fresh memory
-MAX_TASKS = 64
+MAX_TASKS = 64  # the runtime keeps those of a phase in the bits of one word
 CACHE_BYTES = 512 * 1024
 FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and huge ones pay
 MEMORY_BYTE = 6.0
@@ -68,4 +68,4 @@ def elapsed(work: float, most_tasks: int, cores: int = CORES) -> float:
 
 def tasks_for(work: float, most: int) -> int:
     """Into how many tasks to cut some work. A power of two, which the usual numbers of cores share evenly."""
-    return 1 << int(math.log2(max(1, min(work / TASK, most))))
+    return 1 << int(math.log2(max(1, min(work / TASK, most, MAX_TASKS))))

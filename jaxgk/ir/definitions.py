@@ -57,8 +57,9 @@ class Definition:
     def accumulator(self) -> np.dtype:
         """The type in which terms meet."""
         points = cost.points(self.domain)
-        may_all_meet = self.start is not None and self.buffer.size <= SMALL_HISTOGRAM
-        is_long = not self.unique and points > LONGEST_CHAIN * (1 if may_all_meet else self.buffer.size)
+        is_long = not self.unique and points > LONGEST_CHAIN * self.buffer.size
+        if not self.unique and self.start is not None and self.buffer.size <= SMALL_HISTOGRAM:  # all may meet
+            is_long |= cost.points(self.leading.axes if self.leading else self.domain) > 8 * LONGEST_CHAIN
         return F64 if is_long and self.combine == "add" and self.value.dtype == F32 else self.value.dtype
 
     def over(self, length: int) -> "Definition":

@@ -118,7 +118,9 @@ class Rows:
     @functools.cached_property
     def partition(self) -> Partition:
         work = self.total_work
-        tasks = cost.tasks_for(work, min(self.count, cost.MAX_TASKS))
+        # Tasks with little to merge pay sooner.
+        eagerness = 4 if self.private_bytes <= cost.CACHE_BYTES // 16 else 1
+        tasks = cost.tasks_for(eagerness * work, self.count)
         # Among equals, the finest rows leave the fewest tails.
         launch = cost.LAUNCH - math.log(self.count)
         if self.target.name != "cpu":
@@ -131,8 +133,8 @@ class Rows:
         merging = 4 * cost.MEMORY_BYTE * self.private_bytes
         # Copies beyond the usual number of cores must be all but free.
         affordable = max(min(work / 2 / merging, cost.CORES), work / 100 / merging)
-        most = max(1, int(min(self.count, cost.MAX_TASKS, room / self.private_bytes, affordable)))
-        copies = cost.tasks_for(work, most)
+        most = max(1, int(min(self.count, room / self.private_bytes, affordable)))
+        copies = cost.tasks_for(eagerness * work, most)
         extra = 0 if most == 1 else merging * copies
         best = Partition(launch + cost.elapsed(work + extra, cost.tasks_for(math.inf, most)), copies, "private")
         if tasks > 1 and self._can_be_owned():
@@ -151,6 +153,10 @@ def collides(definition: Definition, span: Span) -> bool:
     return not (definition.unique or stride(definition.offset, definition.buffer, span))
 
 
+def _blocks(count: int) -> float:
+    return max(min(count, cost.CORES), count / 32)
+
+
 def _moving(buffer: Buffer, offset: Index, span: Span) -> float:
     """The cost of one access, over the whole domain."""
     count, access = cost.points(span), _access(offset, buffer.size, span)
@@ -162,12 +168,14 @@ def _moving(buffer: Buffer, offset: Index, span: Span) -> float:
                 cost.RANDOM_ACCESS * cost.points(atom.axes) + cost.traffic(buffer.nbytes) / buffer.size * points / 4
             )
     if access.step is None:
-        return price + cost.RANDOM_ACCESS * count
+        is_scattered = buffer.nbytes > cost.CACHE_BYTES and offset.terms[-1][0] in span[:-1]  # rows come back to a line
+        return price * (4 if is_scattered else 1) + cost.RANDOM_ACCESS * count
     if offset.axes.isdisjoint(span):  # it is read again for each block
-        return price * max(min(count, cost.CORES), count / 32)
+        return price * _blocks(count)
     run = abs(access.step) * count
-    if 0 < run < points and buffer.nbytes > cost.CACHE_BYTES:  # a block is many pieces
-        return price * (3 if run * buffer.dtype.itemsize < 1024 * cost.CORES else 1.2)
+    if 0 < run < points:  # a block is many pieces
+        is_scattered = buffer.nbytes > cost.CACHE_BYTES and run * buffer.dtype.itemsize < 1024 * cost.CORES
+        return price * (3 if is_scattered else 1.2)
     return price
 
 
@@ -179,9 +187,10 @@ def _poor_vectors(domain: Span, span: Span, accesses: tuple[tuple[Index, int], .
         total = arithmetic * (max(cost.LANES / cost.points(vector), 1) - 1)
         for offset, size in accesses:
             step = _access(offset, size, vector).step
-            total += cost.points(offset.axes) * (
-                cost.RANDOM_ACCESS if step is None else min(3 * max(abs(step) - 1, 0), 12)
-            )
+            if step is None:  # it then varies with all of the vector's axes
+                total += cost.points({*offset.axes, *vector}) * cost.RANDOM_ACCESS
+            else:
+                total += cost.points(offset.axes) * min(3 * max(abs(step) - 1, 0), 12)
         return total
 
     return min(map(loss, [span, *((axis,) for axis in domain if axis not in span and axis.extent > cost.SHORT)]))
@@ -207,6 +216,7 @@ def cut(definition: Definition, span: Span, target: Target) -> Rows:
         owners = frozenset(substitute([leading], row_indices(span)) if leading and is_ownable else [None])
     accesses = (*((node.args[0], node.attr.size) for node in definition.loads), (definition.offset, buffer.size))
     work = definition.arithmetic + _poor_vectors(definition.domain, span, accesses, definition.arithmetic)
+    work += (_blocks(count) - 1) * cost.arithmetic(n for n in definition.nodes if n.axes and n.axes.isdisjoint(span))
     work += 2 * _moving(buffer, definition.offset, span)
     local = wide // count if own and definition.combine else 0
     return Rows(target, count, {definition: span}, reads, {buffer: own}, work, local, private, owners)

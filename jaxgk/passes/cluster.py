@@ -9,9 +9,10 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgk.ir import cost
 from jaxgk.ir.contraction import Contraction, topological_order
 from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, nbytes, variables
+from jaxgk.ir.program import Program, nbytes, producers, variables
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context
+from jaxgk.passes.products import needs_blocking
 
 
 def _sources(program: Program) -> list[set[int]]:
@@ -72,7 +73,8 @@ def _wrapped(members: list[JaxprEqn], needed_outside: set[Var]) -> list[JaxprEqn
 
 def cluster(program: Program, context: Context) -> Program:
     eqns, sources = program.eqns, _sources(program)
-    clusterable = [is_kernel(eqn) or not context.refusal(eqn) for eqn in eqns]
+    made = producers(eqns)
+    clusterable = [is_kernel(eqn) or not (context.refusal(eqn) or needs_blocking(eqn, made, context)) for eqn in eqns]
     seeds = _merge_within_generations(sources, clusterable)
     seed_of = {number: seed for seed, members in enumerate(seeds) for number in members}
     graph = Contraction(

@@ -71,11 +71,6 @@ class Judge:
 
     def _no_gain_on_cpu(self, sweep: Sweep, kernel: Kernel) -> str | None:
         eqns, outputs = kernel.eqns, kernel.outputs
-        work = [eqn for eqn in eqns if eqn.primitive.name not in VIEWS]
-        if len(work) == 1 and work[0].primitive.name == "dot_general":
-            rows, columns, terms = accumulations.sides(work[0])
-            if min(rows, columns) > cost.SHORT and terms > accumulations.THIN:
-                return "is a matrix product with nothing fused into it"
         if any(definition.combine not in (None, "set") for definition in sweep.definitions):
             return None
         # XLA does a plain map well, and can also do it inside its neighbours, which a foreign call prevents.

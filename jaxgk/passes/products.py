@@ -2,7 +2,7 @@
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import products
+from jaxgk.ir import accumulations, cost, products
 from jaxgk.ir.elementwise import ELEMENTWISE
 from jaxgk.ir.expr import BF16
 from jaxgk.ir.kernel import Kernel, is_kernel, pruned
@@ -10,7 +10,8 @@ from jaxgk.ir.program import Program, needed_for, producers, size, users, variab
 from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context, log
 
-SMALLEST = 2**20  # multiplications
+SMALLEST, SMALLEST_IN_A_LOOP = 2**20, 2**16  # multiplications
+MOST_SUMS = 2048  # that a sweep can add to, term after term, in the first cache
 LIBRARY_SIDE = 512  # with every side this long, copies and maps are lost beside the multiplications
 MAX_EQUATIONS = 48  # of the map
 _MOVES = VIEWS | {"dynamic_slice", "convert_element_type"}
@@ -30,15 +31,28 @@ def refusal(eqn: JaxprEqn, context: Context) -> str | None:
     rows, columns, terms = sides = products.sides(eqn)
     # XLA's library takes neither of these, and its own loops are a hundred times slower.
     is_slow_in_xla = eqn.primitive.name != "dot_general" and (context.in_loop or products.groups(eqn) > 1)
-    if context.options.backend == "kernels" or (is_slow_in_xla and size(eqn.outvars[0]) * terms >= SMALLEST // 16):
+    multiplications = size(eqn.outvars[0]) * terms
+    if context.options.backend == "kernels" or (is_slow_in_xla and multiplications >= SMALLEST_IN_A_LOOP):
         return None
-    if size(eqn.outvars[0]) * terms < SMALLEST or min(rows, columns) < 8:
+    if multiplications < (SMALLEST_IN_A_LOOP if context.in_loop else SMALLEST) or min(rows, columns) <= cost.SHORT:
         return "is too small a product to gain from a kernel"
     if min(sides) >= LIBRARY_SIDE:
         return "is a large product, which XLA's library runs at the processor's peak"
     if eqn.primitive.name == "dot_general" and all(atom.aval.dtype == BF16 for atom in eqn.invars):
         return "multiplies bfloat16, for which XLA's library may have faster instructions"
     return None
+
+
+def needs_blocking(eqn: JaxprEqn, made: dict[Var, JaxprEqn], context: Context) -> bool:
+    """Whether a thin product is better out of its cluster: a few rows times a wide matrix that is stored anyway."""
+    if eqn.primitive.name != "dot_general" or context.target.name != "cpu" or context.options.backend != "auto":
+        return False
+    (rows, columns, terms), space = products.sides(eqn), accumulations.domain(eqn)
+    large, places = max(zip(eqn.invars, space.operands, strict=True), key=lambda operand: size(operand[0]))
+    if min(rows, columns) <= cost.SHORT or terms <= accumulations.THIN or rows * columns < MOST_SUMS:
+        return False
+    is_computed = large in made and made[large].primitive.name not in _MOVES and not context.refusal(made[large])
+    return places[-1] in space.kept and not is_computed
 
 
 def _moves(program: Program, context: Context) -> dict[Var, JaxprEqn]:

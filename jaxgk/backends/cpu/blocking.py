@@ -143,7 +143,10 @@ def _splits(product: Product, terms: Cut) -> int:
 def choose(product: Product, host: Host) -> Blocking:
     itemsize, count = product.total.dtype.itemsize, cost.points(product.rows)
     lanes, terms = host.vector_bytes // itemsize, _cut("terms", product.terms, TERMS, cost.LANES)
-    columns = _cut("columns", product.columns, host.registers // 8 * lanes, lanes)
+    widths = range(host.registers // 8 * lanes, lanes, -lanes)
+    # Whole panels can be read where they are, which is all that a few rows have time for.
+    even = (width for width in widths if count <= FEW_ROWS and cost.points(product.columns) % width == 0)
+    columns = _cut("columns", product.columns, next(even, widths[0]), lanes)
     tallest = min(host.registers * 3 // 4 // -(-columns.size // lanes), MAX_TILE_ROWS)
     tile_rows = -(-count // -(-count // tallest)) if 0 < count < 8 * tallest else tallest
     splits = _splits(product, terms)

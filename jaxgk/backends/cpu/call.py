@@ -40,7 +40,9 @@ native_p.def_abstract_eval(lambda *_, call: call.types)
 mlir.register_lowering(native_p, lambda ctx, *operands, call: call(ctx, *operands))
 
 
-def call(launch: phases.Launch, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False) -> list[Any]:
+def call(
+    launch: phases.Launch, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False
+) -> list[Any]:
     """The first of the launch's outputs, which have the given `types`."""
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
     # Scratch is declared as bytes, because JAX may not allow its 64-bit types.

@@ -67,10 +67,13 @@ def _block_size(way: rows.Rows) -> int:
     is_one_stage = len({cost.points(definition.domain) for definition in way.spans}) == 1
     if is_one_stage and not way.local_bytes:  # nothing is read twice, and more rows let more terms meet in registers
         block = max(block, 4 * cost.LANES)
+    tasks = partition.tasks
     for buffer, stride in touched:
-        if buffer.size > stride * way.count and buffer.nbytes > cost.CACHE_BYTES:
-            block = max(block, 4096 // (stride * buffer.dtype.itemsize))  # pieces long enough to prefetch
-    share = max(way.count // partition.tasks, min(cost.LANES, way.count // cost.CORES), 1)
+        if buffer.size > stride * way.count and buffer.nbytes > NEAR_BYTES:  # a block is many pieces of it
+            piece = 4096 if buffer.nbytes > cost.CACHE_BYTES else 256  # bytes that are enough to prefetch
+            block = max(block, piece // (stride * buffer.dtype.itemsize))
+            tasks = min(tasks, max(cost.CORES, buffer.nbytes // FAR_BYTES // 4))
+    share = max(way.count // tasks, min(cost.LANES, way.count // cost.CORES), 1)
     block = min(block, share, MAX_BLOCK, 2 * way.target.local_bytes // max(way.local_bytes, 1))
     return way.count if block == way.count else 1 << int(math.log2(block))
 

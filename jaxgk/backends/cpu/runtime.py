@@ -11,7 +11,8 @@ declare void @jaxgk_ask_huge_pages(ptr, i64)
 LIBRARY = (
     _PHASE
     + """
-%job = type {i64, i64, i64, ptr, ptr, i64, i64}  ; claimed, finished, holders, buffers, phases, tasks, threads
+; Tickets drawn, tasks finished, holders, buffers, phases, tasks, threads, workers begun, and each phase's taken tasks.
+%job = type {i64, i64, i64, ptr, ptr, i64, i64, i64, [0 x i64]}
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
@@ -48,7 +49,7 @@ define internal i64 @tasks_of(ptr %phase, i64 %threads) {
   ret i64 %count
 }
 
-; Tasks are claimed in order, so this only ever waits for tasks that are running: a busy pool cannot deadlock it.
+; Tickets are drawn in order, so this only ever waits for tasks that are running: a busy pool cannot deadlock it.
 define internal void @await(ptr %job, i64 %count) {
 entry:
   %finished.at = getelementptr %job, ptr %job, i64 0, i32 1
@@ -64,7 +65,43 @@ ready:
   ret void
 }
 
-define internal void @work(ptr %job) {
+; A ticket is good for one task of its phase, which has 64 at most. Each worker goes through a stretch of its own, so
+; that it finds in its cache what it left there in the last kernel, and then helps the others from the far end.
+define internal i64 @take_task(ptr %taken.at, i64 %tasks, i64 %worker, i64 %threads) {
+entry:
+  %workers = call i64 @llvm.smin.i64(i64 %tasks, i64 %threads)
+  %place = urem i64 %worker, %workers
+  %low.scaled = mul i64 %place, %tasks
+  %high.scaled = add i64 %low.scaled, %tasks
+  %low = udiv i64 %low.scaled, %workers
+  %high = udiv i64 %high.scaled, %workers
+  %beyond.all = sub i64 64, %tasks
+  %beyond.own = sub i64 64, %high
+  %all = lshr i64 -1, %beyond.all
+  %below = lshr i64 -1, %beyond.own
+  %above = shl i64 -1, %low
+  %own = and i64 %below, %above
+  %seen = load atomic i64, ptr %taken.at monotonic, align 8
+  br label %try
+try:
+  %taken = phi i64 [%seen, %entry], [%now, %try]
+  %free = xor i64 %taken, %all
+  %free.own = and i64 %free, %own
+  %has_own = icmp ne i64 %free.own, 0
+  %first = call i64 @llvm.cttz.i64(i64 %free.own, i1 0)
+  %unused = call i64 @llvm.ctlz.i64(i64 %free, i1 0)
+  %last = sub i64 63, %unused
+  %task = select i1 %has_own, i64 %first, i64 %last
+  %bit = shl i64 1, %task
+  %now = atomicrmw or ptr %taken.at, i64 %bit monotonic
+  %was = and i64 %now, %bit
+  %is_ours = icmp eq i64 %was, 0
+  br i1 %is_ours, label %end, label %try
+end:
+  ret i64 %task
+}
+
+define internal void @work(ptr %job, i64 %worker) {
 entry:
   %buffers.at = getelementptr %job, ptr %job, i64 0, i32 3
   %settings = load {ptr, ptr, i64, i64}, ptr %buffers.at
@@ -81,6 +118,8 @@ claim:
 find:
   %phase = phi ptr [%phases, %claim], [%later, %find]
   %first = phi i64 [0, %claim], [%stop, %find]
+  %number = phi i64 [0, %claim], [%next, %find]
+  %next = add i64 %number, 1
   %tasks = call i64 @tasks_of(ptr %phase, i64 %threads)
   %stop = add i64 %first, %tasks
   %later = getelementptr %phase, ptr %phase, i64 1
@@ -89,7 +128,8 @@ find:
 run:
   call void @await(ptr %job, i64 %first)
   %function = load ptr, ptr %phase
-  %task = sub i64 %ticket, %first
+  %taken.at = getelementptr %job, ptr %job, i64 0, i32 8, i64 %number
+  %task = call i64 @take_task(ptr %taken.at, i64 %tasks, i64 %worker, i64 %threads)
   call void %function(ptr %buffers, i64 %task, i64 %tasks)
   atomicrmw add ptr %finished.at, i64 1 release
   br label %claim
@@ -108,7 +148,9 @@ define internal void @release(ptr %job) {
 }
 
 define internal void @help(ptr %job) {
-  call void @work(ptr %job)
+  %begun.at = getelementptr %job, ptr %job, i64 0, i32 7
+  %worker = atomicrmw add ptr %begun.at, i64 1 monotonic
+  call void @work(ptr %job, i64 %worker)
   call void @release(ptr %job)
   ret void
 }
@@ -116,11 +158,13 @@ define internal void @help(ptr %job) {
 define void @jaxgk_run_on_pool(ptr %frame, ptr %buffers, ptr %phases, i64 %count) {
 entry:
   %threads.at = alloca i64
-  %spare = alloca %job
+  %end = getelementptr %job, ptr null, i64 0, i32 8, i64 %count
+  %size = ptrtoint ptr %end to i64
+  %spare = alloca i8, i64 %size, align 8
   store i64 1, ptr %threads.at
   call i1 @call_pool(ptr %frame, i64 12, i64 32, ptr %threads.at, ptr null)  ; fails without a pool
   %reported = load i64, ptr %threads.at
-  %allocated = call ptr @malloc(i64 56)
+  %allocated = call ptr @malloc(i64 %size)
   %is_alone = icmp eq ptr %allocated, null
   %job = select i1 %is_alone, ptr %spare, ptr %allocated
   %available = call i64 @llvm.smax.i64(i64 %reported, i64 1)
@@ -145,7 +189,9 @@ start:
   %j2 = insertvalue %job %j1, ptr %phases, 4
   %j3 = insertvalue %job %j2, i64 %total, 5
   %j4 = insertvalue %job %j3, i64 %threads, 6
-  store %job %j4, ptr %job
+  %j5 = insertvalue %job %j4, i64 1, 7
+  call void @llvm.memset.p0.i64(ptr %job, i8 0, i64 %size, i1 0)
+  store %job %j5, ptr %job
   br label %head
 head:
   %started = phi i64 [1, %start], [%started.next, %spawn], [%started.next, %refused]
@@ -159,7 +205,7 @@ refused:
   call void @release(ptr %job)
   br label %head
 join:
-  call void @work(ptr %job)
+  call void @work(ptr %job, i64 0)
   call void @await(ptr %job, i64 %total)
   call void @release(ptr %job)
   ret void

@@ -137,7 +137,9 @@ def segments(program: Program, context: Context) -> Program:
         length = _length(steps, steps * math.sqrt(max(sum(map(nbytes, carry)), 1) / total))
         after = steps // length * sum(map(nbytes, carry)) + total * length / steps
         is_free = (
-            context.target.name == "cpu" and total >= cost.FRESH_BYTES and work.of_equation(forward) < cost.keeping(total)
+            context.target.name == "cpu"
+            and total >= cost.FRESH_BYTES
+            and work.of_equation(forward) < cost.keeping(total)
         )
         if (
             after < 0.75 * total

@@ -85,7 +85,9 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
         members = [graph.eqns[number] for loop in region.loops for number in loop.members]
         if target.name == "cpu" and any(_is_slow_in_a_loop(eqn, context) for eqn in members):
             return None
-        if live < cost.FRESH_BYTES and not any(context.refusal(e) and e.primitive.name not in FUSED_BY_XLA for e in members):
+        if live < cost.FRESH_BYTES and not any(
+            context.refusal(e) and e.primitive.name not in FUSED_BY_XLA for e in members
+        ):
             return None
         steps = min(steps, int(min(STEP_OVERHEAD * total, saved / 2) / max(each_step, 1)))
     if steps < 2 or live / steps + held > 0.75 * _most_live(all_spared, stored):
