@@ -18,6 +18,7 @@ FRESH_BYTES = 32 * 2**20  # from which glibc maps new pages for every call, and 
 MEMORY_BYTE = 6.0
 CACHE_BYTE = 0.5
 RANDOM_ACCESS = 40.0  # of an element that cannot be moved as part of a vector
+UPDATE = 8.0  # of a wide accumulator in memory
 LAUNCH = 2e5
 TASK = 4e6  # the least work that is worth waking a thread for
 PRIVATE_BYTES = 4 * 2**20  # what the tasks' partial results may take together, however small the inputs

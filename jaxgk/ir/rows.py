@@ -217,6 +217,9 @@ def cut(definition: Definition, span: Span, target: Target) -> Rows:
     accesses = (*((node.args[0], node.attr.size) for node in definition.loads), (definition.offset, buffer.size))
     work = definition.arithmetic + _poor_vectors(definition.domain, span, accesses, definition.arithmetic)
     work += (_blocks(count) - 1) * cost.arithmetic(n for n in definition.nodes if n.axes and n.axes.isdisjoint(span))
+    summed = set(definition.domain) - definition.offset.axes
+    if definition.start is None and summed and summed < set(span):  # no two terms can meet in a register
+        work += cost.UPDATE * cost.points(definition.domain)
     work += 2 * _moving(buffer, definition.offset, span)
     local = wide // count if own and definition.combine else 0
     return Rows(target, count, {definition: span}, reads, {buffer: own}, work, local, private, owners)

@@ -11,7 +11,7 @@ from jaxgk.ir.rules import VIEWS
 from jaxgk.passes.context import Context, log
 
 SMALLEST, SMALLEST_IN_A_LOOP = 2**20, 2**16  # multiplications
-MOST_SUMS = 2048  # that a sweep can add to, term after term, in the first cache
+MOST_SUMS = 1024  # that a sweep can add to, term after term, in the first cache
 LIBRARY_SIDE = 512  # with every side this long, copies and maps are lost beside the multiplications
 MAX_EQUATIONS = 48  # of the map
 _MOVES = VIEWS | {"dynamic_slice", "convert_element_type"}

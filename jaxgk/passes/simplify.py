@@ -88,6 +88,8 @@ class _Simplifier(Inliner):
                 return eqn.invars
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
             return eqn.invars
+        if name == "dot_general":
+            eqn = self._through_transpose(self._through_transpose(eqn, 0), 1)
         if _only_moves_unit_axes(eqn):
             return self._reshape(eqn)
         if _sums_in_half_precision(eqn):
@@ -128,6 +130,20 @@ class _Simplifier(Inliner):
             if eqn and eqn.primitive.name in names and (eqn.primitive.name != "reshape" or _only_moves_unit_axes(eqn))
             else None
         )
+
+    def _through_transpose(self, product: JaxprEqn, side: int) -> JaxprEqn:
+        """`a.T @ b` as a product of `a` itself, whose order in memory the loops can then follow."""
+        transpose = self._view(product.invars[side], ("transpose",))
+        if transpose is None:
+            return product
+        order, numbers = transpose.params["permutation"], [list(pair) for pair in product.params["dimension_numbers"]]
+        free = [source for d, source in enumerate(order) if all(d not in pair[side] for pair in numbers)]
+        if free != sorted(free):
+            return product
+        for pair in numbers:
+            pair[side] = tuple(order[d] for d in pair[side])
+        invars = [transpose.invars[0] if n == side else atom for n, atom in enumerate(product.invars)]
+        return product.replace(invars=invars, params=product.params | {"dimension_numbers": tuple(map(tuple, numbers))})
 
     def _reshape(self, eqn: JaxprEqn) -> Sequence[Atom]:
         earlier = self._view(eqn.invars[0], ("reshape", "squeeze", "broadcast_in_dim"))
