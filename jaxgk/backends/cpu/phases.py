@@ -10,7 +10,7 @@ from jaxgk.backends.cpu.blocking import Blocking
 from jaxgk.ir import cost, nest, rows
 from jaxgk.ir import index as ix
 from jaxgk.ir.definitions import Definition
-from jaxgk.ir.expr import I64, Expr, convert, identity, walk
+from jaxgk.ir.expr import I64, Expr, convert, held_as, identity, walk
 from jaxgk.ir.index import Buffer, Index
 from jaxgk.ir.sweeps import Sweep
 from jaxgk.ir.targets import TARGETS
@@ -150,7 +150,8 @@ def launch(sweep: Sweep, reusable: Iterable[tuple[Buffer, Buffer]] = ()) -> Laun
         assert start is not None
         offset = definition.offset
         spread = SPREAD if copies > 1 and _has_hot_bins(definition, span) else 1
-        if copies > 1 or not (definition.accumulator == buffer.dtype or definition.unique or how == "set"):
+        only_selects = how in ("set", "max", "min") and definition.accumulator == held_as(buffer.dtype)
+        if copies > 1 or not (definition.accumulator == buffer.dtype or definition.unique or only_selects):
             pitch = -(-buffer.size // PITCH) * PITCH
             buffer = Buffer(f"partial.{buffer.name}", definition.accumulator, copies * spread * pitch)
             offset = offset + (TASK * spread + span[-1] % spread) * pitch if copies > 1 else offset

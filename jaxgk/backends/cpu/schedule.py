@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ MAX_BODY = 320  # operations in an unrolled loop body
 LATENCY = 10  # of one step of an accumulator, in operations that could have run meanwhile
 LINE_BYTES = 64
 JUMP = 16
+WRITE_STREAMS = 4  # beyond which rows that are written side by side evict each other
 STREAMS = 16  # that the prefetcher can follow at once
 
 
@@ -74,7 +75,7 @@ class _Estimator:
     """The time of a stage under any schedule, in operations."""
 
     def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+        self.stage, self.writers = stage, Counter(statement.buffer for statement in stage)
         nodes = walk(nest.roots(stage))
         self.loads = [(node.attr, node.args[0], node) for node in nodes if node.op == "load"]
         self.arithmetic: defaultdict[frozenset[Index], float] = defaultdict(float)
@@ -109,6 +110,16 @@ class _Estimator:
         is_far = is_far and moving.axis.extent > STREAMS
         return price + (JUMP if buffer.nbytes > cost.CACHE_BYTES else JUMP / 4) * is_far
 
+    def _store(self, schedule: Schedule, statement: Statement, copies: dict[Index, int]) -> float:
+        buffer, offset = statement.buffer, statement.offset
+        price = self._access(schedule, buffer, offset)
+        stride = offset.stride(schedule.vector) if schedule.vector else 0
+        if stride and not 0 < stride <= self.writers[buffer]:  # with gaps between them, lanes go one by one
+            price = max(price, 4 * schedule.lanes)
+        is_far = (axis for axis in offset.axes if abs(offset.stride(axis) or 0) * buffer.dtype.itemsize >= 1024)
+        streams = math.prod([copies.get(axis, 1) for axis in is_far])
+        return price * (max(streams / WRITE_STREAMS, 1) if buffer.nbytes > cost.CACHE_BYTES // 16 else 1)
+
     def time(self, schedule: Schedule, registers: int) -> float:
         loops = schedule.loops
         copies = {axis: schedule.steps(axis) for axis in schedule.written_out} | {
@@ -133,7 +144,7 @@ class _Estimator:
         accumulators = 0
         for statement in self.stage:
             level, axes = schedule.accumulating_from(statement), statement.address_axes
-            price = self._access(schedule, statement.buffer, statement.offset)
+            price = self._store(schedule, statement, copies)
             if statement.combine:
                 charge(frozenset(statement.axes), 1)
                 price *= (
