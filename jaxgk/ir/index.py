@@ -18,16 +18,23 @@ from jaxgk.ir.expr import BOOL, FALSE, I64, TRUE, Expr, apply, const, convert, h
 class Index(Expr):
     """An integer expression that lies in `low..high`."""
 
-    __slots__ = ("high", "low")
+    __slots__ = ("_factors", "_irregular", "high", "low")
     low: int
     high: int
+    _factors: dict[Index, int]  # of an affine index's atoms
+    _irregular: frozenset[Index]  # the axes that it has inside other atoms
 
     def _complete(self) -> None:
+        self._factors, self._irregular = {}, self.axes
         if self.op == "axis":
             self.low, self.high, self.axes = 0, self.attr[1] - 1, frozenset({self})
         elif self.op == "affine":
-            ends = [sorted((atom.low * factor, atom.high * factor)) for atom, factor in self.terms]
-            self.low, self.high = (self.shift + sum(end[side] for end in ends) for side in (0, 1))
+            self._factors, self._irregular = dict(zip(self.args, self.attr[0], strict=True)), frozenset()
+            self.low = self.high = self.attr[1]
+            for atom, factor in self._factors.items():
+                self.low += factor * (atom.low if factor > 0 else atom.high)
+                self.high += factor * (atom.high if factor > 0 else atom.low)
+                self._irregular |= atom._irregular
         elif self.op == "quotient":
             self.low, self.high = self.args[0].low // self.attr, self.args[0].high // self.attr
         else:
@@ -43,7 +50,7 @@ class Index(Expr):
     @property
     def terms(self) -> list[tuple[Index, int]]:
         """Each atom with its factor, largest factor first."""
-        return list(zip(self.args, self.attr[0], strict=True)) if self.op == "affine" else [(self, 1)]
+        return list(self._factors.items()) if self.op == "affine" else [(self, 1)]
 
     @property
     def shift(self) -> int:
@@ -59,13 +66,7 @@ class Index(Expr):
 
     def stride(self, along: Index) -> int | None:
         """How far one step of an axis moves this index, or None if that varies."""
-        stride = 0
-        for atom, factor in self.terms:
-            if atom is along:
-                stride = factor
-            elif along in atom.axes:
-                return None
-        return stride
+        return None if along in self._irregular else self._factors.get(along, int(along is self))
 
     def __repr__(self) -> str:
         if self.op == "affine":

@@ -1,6 +1,7 @@
 """How to run one stage: which axis is the vector, the order of the loops, and how far each is unrolled."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -116,11 +117,13 @@ class _Estimator:
         stride = offset.stride(schedule.vector) if schedule.vector else 0
         if stride and not 0 < stride <= self.writers[buffer]:  # with gaps between them, lanes go one by one
             price = max(price, 4 * schedule.lanes)
-        is_far = (axis for axis in offset.axes if abs(offset.stride(axis) or 0) * buffer.dtype.itemsize >= 1024)
-        streams = math.prod([copies.get(axis, 1) for axis in is_far])
-        return price * (max(streams / WRITE_STREAMS, 1) if buffer.nbytes > cost.CACHE_BYTES // 16 else 1)
+        if buffer.nbytes <= cost.CACHE_BYTES // 16:
+            return price
+        far = [n for axis, n in copies.items() if abs(offset.stride(axis) or 0) * buffer.dtype.itemsize >= 1024]
+        return price * max(math.prod(far) / WRITE_STREAMS, 1)
 
-    def time(self, schedule: Schedule, registers: int) -> float:
+    def time(self, schedule: Schedule, registers: int, bound: float) -> float:
+        """Infinite as soon as it is seen to pass the `bound`."""
         loops = schedule.loops
         copies = {axis: schedule.steps(axis) for axis in schedule.written_out} | {
             loop.axis: loop.unroll for loop in loops
@@ -135,12 +138,16 @@ class _Estimator:
 
         for axes, price in self.arithmetic.items():
             charge(axes, price)
+        if work[-1] * entries[-1] > bound:
+            return math.inf
         unrolled = [loop.axis for loop in loops if loop.unroll > 1]
         largest = MAX_BODY
         for buffer, offset, node in self.loads:
             along = transposing_axis(offset, node.args[1], schedule.vector, unrolled)
             largest = 3 * MAX_BODY if along else largest  # the alternative is a gather
             charge(node.axes, self._access(schedule, buffer, offset, copies[along] if along else 1))
+        if work[-1] * entries[-1] > bound or (work[-1] > largest and math.prod(copies.values()) > 1):
+            return math.inf
         accumulators = 0
         for statement in self.stage:
             level, axes = schedule.accumulating_from(statement), statement.address_axes
@@ -209,11 +216,20 @@ def _candidates(order: list[Index], lanes: int, ragged: frozenset[Index], contig
 
 def choose(stage: Stage, host: Host, ragged: frozenset[Index]) -> Schedule:
     """The fastest schedule. The `ragged` axes have lengths that are only known at run time."""
-    if not stage[0].axes:
-        return Schedule(None, 1, ())
+    return _fastest(tuple(stage), host, ragged) if stage[0].axes else Schedule(None, 1, ())
+
+
+@functools.lru_cache(256)
+def _fastest(statements: tuple[Statement, ...], host: Host, ragged: frozenset[Index]) -> Schedule:
+    stage = list(statements)
     estimator = _Estimator(stage)
     contiguous = {axis for _, offset, _ in estimator.loads for axis in stage[0].axes if offset.stride(axis) == 1}
     candidates = _candidates(
         _natural_order(stage, estimator), host.vector_bytes // estimator.itemsize, ragged, contiguous
     )
-    return min((_with_short_chains(c, stage) for c in candidates), key=lambda c: estimator.time(c, host.registers))
+    best, least = None, math.inf
+    for candidate in (_with_short_chains(c, stage) for c in candidates):
+        if (time := estimator.time(candidate, host.registers, least)) < least or best is None:
+            best, least = candidate, time
+    assert best
+    return best
