@@ -143,7 +143,10 @@ class Rows:
             # The scan is scalar, and has room for a few operations beside its store.
             operations = sum(cost.operation(node.op) for node in walk(filter(None, self.owners)))
             time = launch + 2 * scan + max(operations - 12, 0) * cost.LANES * self.count
-            time += cost.elapsed(work + scan * len(self.reads), self.count)
+            # Narrow rows share cache lines, so all owners read all of every array.
+            is_narrow = all(cost.points(d.domain) <= cost.SHORT * self.count for d in self.spans)
+            cores = cost.MEMORY_CORES if is_narrow else cost.CORES
+            time += cost.elapsed(work + scan * len(self.reads), self.count, cores)
             best = min(best, Partition(time, min(tasks, MAX_OWNERS), "owned"))
         return best
 
