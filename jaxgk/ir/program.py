@@ -119,6 +119,14 @@ def bodies(eqn: JaxprEqn) -> list[Program]:
     return [Program.of(body) for param in params for body in ([param] if compat.is_jaxpr(param) else param)]
 
 
+def loop_constants(loop: JaxprEqn) -> range:
+    """The positions of the operands that every step's body gets unchanged."""
+    if loop.primitive.name == "scan":
+        return range(compat.scan_counts(loop)[0])
+    first = loop.params["cond_nconsts"]
+    return range(first, first + loop.params["body_nconsts"])
+
+
 def _types(atoms: Iterable[Atom]) -> list[tuple]:
     return [(atom.aval.shape, atom.aval.dtype) for atom in atoms]
 

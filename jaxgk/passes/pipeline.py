@@ -14,6 +14,7 @@ from jaxgk.passes.atomics import atomics
 from jaxgk.passes.clears import clears
 from jaxgk.passes.cluster import cluster
 from jaxgk.passes.context import Context, log
+from jaxgk.passes.hoist import hoist
 from jaxgk.passes.memory.plan import save_memory, within_limit
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from jaxgk.passes.planes import split_complex
@@ -32,7 +33,7 @@ def planes(program: Program, context: Context) -> Program:
     return program if real is program else simplify(real, context)
 
 
-FUSING: tuple[Pass, ...] = (simplify, planes, sink, cluster, split, recompute, multiply)
+FUSING: tuple[Pass, ...] = (simplify, planes, hoist, sink, cluster, split, recompute, multiply)
 MAX_EQUATIONS = 250_000
 
 

@@ -33,6 +33,7 @@ from jaxgk.passes.context import Context
 from jaxgk.passes.expansions import expansion
 
 _SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+_NEUTRAL = {"add": 0, "add_any": 0, "sub": 0, "mul": 1, "div": 1}
 _SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
 
 
@@ -88,6 +89,8 @@ class _Simplifier(Inliner):
                 return eqn.invars
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
             return eqn.invars
+        if name in _NEUTRAL and (same := self._unchanged(eqn)):
+            return same
         if name == "dot_general":
             eqn = self._through_transpose(self._through_transpose(eqn, 0), 1)
         if _only_moves_unit_axes(eqn):
@@ -130,6 +133,15 @@ class _Simplifier(Inliner):
             if eqn and eqn.primitive.name in names and (eqn.primitive.name != "reshape" or _only_moves_unit_axes(eqn))
             else None
         )
+
+    def _unchanged(self, eqn: JaxprEqn) -> list[Atom]:
+        """The operand that `x + 0` or `x * 1` is, as it is to XLA. Around an update in a loop, it would be a copy."""
+        name, result = eqn.primitive.name, eqn.outvars[0]
+        for same, other in (eqn.invars, eqn.invars[::-1])[: 1 if name in ("sub", "div") else 2]:
+            fill = storage.fill_value(other, self._made)
+            if fill is not None and fill.val == _NEUTRAL[name] and same.aval == result.aval:
+                return [same]
+        return []
 
     def _through_transpose(self, product: JaxprEqn, side: int) -> JaxprEqn:
         """`a.T @ b` as a product of `a` itself, whose order in memory the loops can then follow."""

@@ -13,6 +13,7 @@ from jaxgk.ir.program import (
     bodies,
     evaluate,
     free_variables,
+    loop_constants,
     nbytes,
     needed_for,
     producers,
@@ -24,19 +25,11 @@ from jaxgk.ir.program import (
 from jaxgk.passes.context import Context
 
 
-def _constants(loop: JaxprEqn) -> range:
-    """The positions of the operands that every step's body gets unchanged."""
-    if loop.primitive.name == "scan":
-        return range(compat.scan_counts(loop)[0])
-    first = loop.params["cond_nconsts"]
-    return range(first, first + loop.params["body_nconsts"])
-
-
 def _rebuilt(loop: JaxprEqn, producer: list[JaxprEqn], sunk: Sequence[Var]) -> list[JaxprEqn]:
     sources = free_variables(producer)
     compute = Program(sources, producer, sunk).to_jaxpr()
     operands = list(dict.fromkeys([*sources, *(var for var in variables(loop.invars) if var not in sunk)]))
-    params, constants = loop.params, _constants(loop)
+    params, constants = loop.params, loop_constants(loop)
 
     def run(*arrays: Any) -> list[Any]:
         given = dict(zip(operands, arrays, strict=True))
@@ -72,7 +65,7 @@ def _rebuilt(loop: JaxprEqn, producer: list[JaxprEqn], sunk: Sequence[Var]) -> l
 def _is_fused_throughout(loop: JaxprEqn, var: Var, context: Context) -> bool:
     if loop.primitive.name not in ("scan", "while") or loop.effects:
         return False
-    body, constants = bodies(loop)[-1], _constants(loop)
+    body, constants = bodies(loop)[-1], loop_constants(loop)
     readers = users(body.eqns)
     for position in (position for position, atom in enumerate(loop.invars) if atom is var):
         if position not in constants or any(map(context.refusal, readers[body.inputs[position - constants.start]])):

@@ -6,7 +6,7 @@ import pytest
 
 import jaxgk
 from jaxgk.passes import pipeline
-from tests.helpers import assert_close, equations, names, normal, rewritten, run_kernels, spec, whole
+from tests.helpers import assert_close, equations, fused, names, normal, rewritten, run_kernels, spec, whole
 
 
 def test_calls_are_inlined_and_equal_values_merged():
@@ -70,3 +70,14 @@ def test_normal_samples_fuse():
 
     assert not equations(jaxgk.explain(function)(jax.random.key(0)), "erf_inv")
     assert_close(run_kernels(function, jax.random.key(0)), jax.jit(function)(jax.random.key(0)))
+
+
+def test_neutral_operands_are_dropped():
+    report = rewritten(lambda xp, x: xp.tanh((xp.zeros(x.shape, x.dtype) + x * 1 - 0) / 1) + (0 - x), whole(9, 5))
+    assert sorted(name for kernel in report.kernels for name in kernel.primitives) == ["add", "sub", "tanh"]
+
+
+@pytest.mark.parametrize(("order", "is_folded"), [((2, 0, 1), True), ((2, 1, 0), False)])
+def test_transpose_goes_into_a_product_unless_it_reorders_the_result(order, is_folded):
+    report = rewritten(lambda xp, x, w: xp.tensordot(x.transpose(order), w, (0, 0)), whole(3, 4, 5), whole(5, 6))
+    assert ("transpose" not in fused(report)) == is_folded

@@ -107,10 +107,12 @@ class Blocking:
         """Along its `own` axis and the terms, if an operand is a plain matrix in memory."""
         if operand.op != "load" or operand.args[1] is not TRUE or operand.attr.dtype != operand.dtype:
             return None
-        if len(own) != 1 or len(self.terms.within) != 1:
+        if len(own) != 1 or not self.terms.within:
             return None
-        strides = operand.args[0].stride(own[0]), operand.args[0].stride(self.product.terms[-1])
-        return None if None in strides else strides
+        offset = operand.args[0]
+        across, along = offset.stride(own[0]), offset.stride(self.product.terms[-1])
+        is_even = along is not None and all(offset.stride(a) == along * n for a, n in self.terms.position.terms)
+        return (across, along) if is_even and across is not None else None
 
     @functools.cached_property
     def left_strides(self) -> tuple[int, int] | None:
