@@ -22,6 +22,7 @@ def test_workload_agrees_at_an_odd_size(name):
 
 
 @pytest.mark.parametrize("name", libraries.CASES)
+@pytest.mark.slow
 def test_library_program_agrees(name):
     for module in ("flax.linen", "optax", "jraph", "diffrax", "scipy"):
         pytest.importorskip(module)

@@ -72,6 +72,7 @@ def test_cpu_results_are_exact(shard):
     assert sum(kernels) > len(kernels) / 2
 
 
+@pytest.mark.slow
 def test_tiled_and_checkpointed_results_are_exact():
     changed = []
 
@@ -96,6 +97,7 @@ def test_tiled_and_checkpointed_results_are_exact():
 
 # The TPU interpreter's race check takes time that is quadratic in the rows of a scatter.
 @pytest.mark.parametrize(("target", "longest", "dtype", "share"), [("gpu", 2311, None, 4), ("tpu", 12, "float32", 6)])
+@pytest.mark.slow
 def test_accelerator_results_are_exact(target, longest, dtype, share):
     kernels = []
 

@@ -143,6 +143,7 @@ def test_twin_catches_faults(fault):
 
 
 @needs_compiler
+@pytest.mark.slow
 class TestH100:
     @staticmethod
     def temporaries(compiled):

@@ -168,6 +168,7 @@ def test_what_is_not_a_size_is_refused(limit):
 
 @pytest.mark.skipif(not devices.IS_AVAILABLE, reason="needs jax-cuda13-plugin")
 @pytest.mark.parametrize("name", workloads.MEMORY)
+@pytest.mark.slow
 def test_limit_holds_in_the_h100_compile(name):
     function, args = workloads.MEMORY[name]()
     limit = devices.compile_for_h100(jax.jit(function), *args).memory_analysis().temp_size_in_bytes // 8
@@ -175,6 +176,7 @@ def test_limit_holds_in_the_h100_compile(name):
     assert compiled.memory_analysis().temp_size_in_bytes <= limit
 
 
+@pytest.mark.slow
 def test_keys_and_constants_pass_through_checkpoints_and_segments():
     table = normal(256)
     shift = jax.jit(lambda x: x + table)

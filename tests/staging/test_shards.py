@@ -33,6 +33,7 @@ def test_training_step_saves_memory_on_each_of_four_devices():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+@pytest.mark.slow
 def test_training_step_saves_memory_in_each_of_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
