@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import psutil
 from absl import app, flags
 
 import jaxgk
@@ -53,19 +54,19 @@ def ratio_of(calls):
 
 
 def speed(suite, name, scale, dtype, under):
-    """None if jit cannot run the program that way."""
+    """None if jit cannot run the program that way, or in this memory."""
     warnings.simplefilter("ignore")
     with jax.enable_x64(dtype == "float64"):
         function, args = load(suite, name, scale, dtype)
         args = jax.tree.map(lambda x: jnp.stack([x, x]), args) if under == "vmap" else args
-        calls = [
-            functools.partial(finished, UNDER[under](wrap(function)), args, {}) for wrap in (jax.jit, jaxgk.optimize)
-        ]
+        theirs, ours = (UNDER[under](wrap(function)) for wrap in (jax.jit, jaxgk.optimize))
         try:
-            calls[0]()
+            needed = jax.jit(theirs).lower(*args).compile().memory_analysis().temp_size_in_bytes
         except (TypeError, ValueError, NotImplementedError):
             return None
-        return ratio_of(calls)
+        if needed > psutil.virtual_memory().available / 3:
+            return None
+        return ratio_of([functools.partial(finished, call, args, {}) for call in (theirs, ours)])
 
 
 def main(_):
