@@ -55,7 +55,8 @@ def _hoisted(loop: JaxprEqn, context: Context) -> list[JaxprEqn]:
     log.debug("%s computed before the loop", [var.aval for var in chosen])
     outside = [*loop.invars[places.start : places.stop], *(Var(var.aval) for var in chosen)]
     early = Program(constants, needed_for(chosen, producers(body.eqns), lambda _: False), chosen)
-    body = body.with_eqns(eqn for eqn in body.eqns if set(chosen).isdisjoint(eqn.outvars)).pruned()
+    moved = set(chosen)
+    body = body.with_eqns(eqn for eqn in body.eqns if moved.isdisjoint(eqn.outvars)).pruned()
     read = {*free_variables(body.eqns), *variables(body.outputs)}
     passed = {var: atom for var, atom in zip([*constants, *chosen], outside, strict=True) if var in read}
     jaxpr = Program([*passed, *state], body.eqns, body.outputs, body.constants).to_jaxpr()

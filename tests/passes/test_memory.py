@@ -80,7 +80,11 @@ def test_loss_between_forward_and_backward_makes_two_loops():
 
 @pytest.mark.parametrize(
     ("largest", "comparison"),
-    [(lambda h: h.max(1), "eq"), (lambda h: (h * (h >= lax.top_k(h, 3)[0][:, -1:])).sum(1), "ge")],
+    [
+        (lambda h: h.max(1), "eq"),
+        (lambda h: (h * (h >= lax.top_k(h, 3)[0][:, -1:])).sum(1), "ge"),
+        (lambda h: (h * (h == -(-h).min(1, keepdims=True))).sum(1), "eq"),
+    ],
 )
 def test_value_is_matched_with_its_own_elements_in_one_loop_only(largest, comparison):
     gradient = jax.grad(lambda w, x: jnp.sqrt(largest(jnp.tanh(x @ w)).mean()))

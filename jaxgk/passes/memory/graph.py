@@ -52,13 +52,13 @@ class Graph:
         """If an equation compares a value with some of its own elements, the values through which those pass.
 
         The gradient of a maximum does, and so does a threshold from `top_k`. A second computation of the value may
-        round differently, and would then match nothing.
+        round differently, and would then match nothing. Equality is taken for such a test wherever its sides are from.
         """
-        operands = variables(self.eqns[number].invars)
-        if self.eqns[number].primitive.name not in _COMPARISONS or len(set(operands)) < 2:
+        name, operands = self.eqns[number].primitive.name, variables(self.eqns[number].invars)
+        if name not in _COMPARISONS or len(set(operands)) < 2:
             return set()
         left, right = map(self._selected_from, operands)
-        return set() if left.isdisjoint(right) else left | right
+        return left | right if name in ("eq", "ne") or not left.isdisjoint(right) else set()
 
     def is_compared(self, var: Var) -> bool:
         return any(self.matched(number) for number, _ in self.readers.get(var, ()))
