@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 import jaxgk
 from benchmarks import workloads
-from jaxgk.ir.program import Program, evaluate, free_variables, producers
+from jaxgk.graph.program import Program, evaluate, free_variables, producers
 from jaxgk.report import memory
 
 POLICIES = {

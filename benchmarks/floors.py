@@ -16,9 +16,10 @@ from jax.extend.core import jaxprs_in_params
 
 import jaxgk
 from benchmarks.suites import SUITES, load
-from jaxgk.ir import accumulations, products
-from jaxgk.ir.elementwise import ELEMENTWISE
-from jaxgk.ir.program import nbytes, size
+from jaxgk.graph.program import nbytes, size
+from jaxgk.ops import accumulations
+from jaxgk.ops.elementwise import ELEMENTWISE
+from jaxgk.planning import matmul
 from jaxgk.report.timing import fastest, finished
 
 
@@ -26,8 +27,8 @@ def operations(jaxpr):
     total = 0
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
-        if name in products.PRODUCTS:
-            total += size(eqn.outvars[0]) * products.sides(eqn)[2]
+        if name in matmul.PRODUCTS:
+            total += size(eqn.outvars[0]) * matmul.sides(eqn)[2]
         elif name in accumulations.SCATTERS:
             total += size(accumulations.updates_of(eqn))
         elif name in ELEMENTWISE or name in accumulations.REDUCTIONS:

@@ -8,7 +8,7 @@ from absl import app, flags
 from jax import lax
 from tabulate import tabulate
 
-from jaxgk.ir.program import Program
+from jaxgk.graph.program import Program
 from jaxgk.options import Options
 from jaxgk.passes import pipeline
 from jaxgk.staging.lowering import context_for

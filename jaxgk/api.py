@@ -10,8 +10,9 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jaxgk import options
-from jaxgk.ir import compat, registry
-from jaxgk.ir.kernel import keep_p
+from jaxgk.graph import compat
+from jaxgk.graph.kernel import keep_p
+from jaxgk.ops import registry
 from jaxgk.staging import lowering, primitive, transformations  # noqa: F401 (they register the primitive's rules)
 
 Tree = TypeVar("Tree")

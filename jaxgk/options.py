@@ -14,8 +14,8 @@ import humanfriendly
 import jax
 from jax.extend import core
 
-from jaxgk.ir import registry
-from jaxgk.ir.targets import TARGETS
+from jaxgk.ops import registry
+from jaxgk.planning.targets import TARGETS
 
 BACKENDS = ("auto", "kernels", "xla")
 DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")

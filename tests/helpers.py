@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxgk
 from jaxgk.backends.cpu import host
-from jaxgk.ir.program import Program, evaluate, nested
+from jaxgk.graph.program import Program, evaluate, nested
 
 
 def spec(*shape, dtype="float32"):

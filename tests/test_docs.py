@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jaxgk.ir import registry
+from jaxgk.ops import registry
 
 ROOT = pathlib.Path(__file__).parents[1]
 EXAMPLES = {

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import jaxgk
 from jaxgk.backends.cpu import host
 from jaxgk.backends.gpu import blocks
-from jaxgk.ir import cost
-from jaxgk.passes.context import Thrift
+from jaxgk.passes.context import Strategy
 from jaxgk.passes.memory import plan, tile_loops
+from jaxgk.planning import cost
 from tests import helpers, random_programs
 
 EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "300")), int(os.environ.get("JAXGK_SEED", "0"))
@@ -78,13 +78,13 @@ def test_tiled_and_checkpointed_results_are_exact():
 
     @examples(EXAMPLES // 3)
     @hypothesis.given(
-        SEEDS, STEPS, st.builds(Thrift, st.sampled_from([64, 1024]), st.booleans(), st.sampled_from([0, 1]))
+        SEEDS, STEPS, st.builds(Strategy, st.sampled_from([64, 1024]), st.booleans(), st.sampled_from([0, 1]))
     )
-    def check(seed, steps, thrift):
+    def check(seed, steps, strategy):
         function, arguments, expected = random_programs.build(
             [seed, len(steps)], [*steps, "product", "diamond", "reduce"]
         )
-        with jax.enable_x64(True), mock.patch.object(plan, "_thrifts", lambda _: [[thrift]]):
+        with jax.enable_x64(True), mock.patch.object(plan, "_strategies", lambda _: [[strategy]]):
             with mock.patch.object(tile_loops, "tiled", wraps=tile_loops.tiled) as tiled:
                 lowered = jaxgk.optimize(function, backend="kernels", memory_limit="1TB").lower(*arguments)
             got = lowered.compile()(*arguments)

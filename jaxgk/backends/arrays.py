@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxgk.ir.expr import F32, F64, I32, Expr, walk
-from jaxgk.ir.index import Index
+from jaxgk.loops.expr import F32, F64, I32, Expr, walk
+from jaxgk.loops.index import Index
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", "lt", "le", "eq", "ne")},

@@ -12,12 +12,13 @@ from jaxgk.backends.cpu import call as cpu
 from jaxgk.backends.cpu import host
 from jaxgk.backends.gpu import call as gpu
 from jaxgk.backends.tpu import call as tpu
-from jaxgk.ir import compat, cost, liveness, sweeps
-from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, carries, map_bodies, nbytes, splice, trace
-from jaxgk.ir.targets import TARGETS
-from jaxgk.ir.tie import unfilled_p
+from jaxgk.graph import compat, liveness
+from jaxgk.graph.barriers import unfilled_p
+from jaxgk.graph.kernel import Kernel, is_kernel
+from jaxgk.graph.program import Program, carries, map_bodies, nbytes, splice, trace
 from jaxgk.options import Options
+from jaxgk.planning import cost, sweeps
+from jaxgk.planning.targets import TARGETS
 
 _ACCELERATORS: dict[str, Any] = {"gpu": gpu, "tpu": tpu}
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgk.ir.accumulations import SCATTERS, never_collides
-from jaxgk.ir.kernel import Kernel
-from jaxgk.ir.program import Program, evaluate, producers, splice, trace
-from jaxgk.ir.tie import tied
+from jaxgk.graph.barriers import tied
+from jaxgk.graph.kernel import Kernel
+from jaxgk.graph.program import Program, evaluate, producers, splice, trace
+from jaxgk.ops.accumulations import SCATTERS, never_collides
 from jaxgk.options import Options
 
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import accumulations
-from jaxgk.ir.program import Atom, size
-from jaxgk.ir.rules import PLANES
-from jaxgk.ir.sweeps import Sweep
-from jaxgk.ir.targets import USER_DEFINED, Target
+from jaxgk.graph.program import Atom, size
+from jaxgk.ops import accumulations
+from jaxgk.ops.rules import PLANES
 from jaxgk.options import Options
+from jaxgk.planning.sweeps import Sweep
+from jaxgk.planning.targets import USER_DEFINED, Target
 
 log = logging.getLogger("jaxgk")
 
 
 @dataclasses.dataclass(frozen=True)
-class Thrift:
+class Strategy:
     """How far to go for memory. The default is as far as costs no time."""
 
     tile_bytes: int | None = None  # what one tile's temporaries may take
@@ -37,7 +37,7 @@ class Context:
     carries: dict[Var, Atom] = dataclasses.field(default_factory=dict)
     in_loop: bool = False
     tile_depth: int = 0  # how many tile loops the program is inside
-    thrift: Thrift = Thrift()
+    strategy: Strategy = Strategy()
     plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # by structure, as layers repeat each other
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:

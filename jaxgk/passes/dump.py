@@ -4,9 +4,9 @@ import itertools
 import pathlib
 import re
 
-from jaxgk.ir import compat
-from jaxgk.ir.kernel import Kernel, is_kernel
-from jaxgk.ir.program import Program, as_text, nested
+from jaxgk.graph import compat
+from jaxgk.graph.kernel import Kernel, is_kernel
+from jaxgk.graph.program import Program, as_text, nested
 
 
 def _new_folder(root: str, name: str) -> pathlib.Path:

@@ -7,23 +7,23 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxgk.ir import compat
-from jaxgk.ir.program import Program, carries, map_bodies
+from jaxgk.graph import compat
+from jaxgk.graph.program import Program, carries, map_bodies
 from jaxgk.passes import dump
-from jaxgk.passes.atomics import atomics
-from jaxgk.passes.clears import clears
-from jaxgk.passes.cluster import cluster
+from jaxgk.passes.canonical.complex import split_complex
+from jaxgk.passes.canonical.simplify import simplify
 from jaxgk.passes.context import Context, log
-from jaxgk.passes.hoist import hoist
+from jaxgk.passes.control.hoist import hoist
+from jaxgk.passes.control.scan_outputs import stacks
+from jaxgk.passes.control.sink import sink
+from jaxgk.passes.fusion.atomics import atomics
+from jaxgk.passes.fusion.clears import clears
+from jaxgk.passes.fusion.cluster import cluster
+from jaxgk.passes.fusion.matmul import multiply
+from jaxgk.passes.fusion.recompute import recompute
+from jaxgk.passes.fusion.split import split
 from jaxgk.passes.memory.plan import save_memory, within_limit
 from jaxgk.passes.memory.tile_loops import is_tile_loop
-from jaxgk.passes.planes import split_complex
-from jaxgk.passes.products import multiply
-from jaxgk.passes.recompute import recompute
-from jaxgk.passes.simplify import simplify
-from jaxgk.passes.sink import sink
-from jaxgk.passes.split import split
-from jaxgk.passes.stacks import stacks
 
 Pass = Callable[[Program, Context], Program]
 

@@ -9,13 +9,15 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxgk import api, options
-from jaxgk.ir import compat, liveness, work
-from jaxgk.ir.kernel import Kernel, is_kernel, maker
-from jaxgk.ir.products import PRODUCTS
-from jaxgk.ir.program import BODY_PARAMS, Program, nbytes, nested, producers
-from jaxgk.ir.rules import VIEWS
-from jaxgk.passes import pipeline, products
+from jaxgk.graph import compat, liveness
+from jaxgk.graph.kernel import Kernel, is_kernel, maker
+from jaxgk.graph.program import BODY_PARAMS, Program, nbytes, nested, producers
+from jaxgk.ops.rules import VIEWS
+from jaxgk.passes import pipeline
 from jaxgk.passes.context import Context
+from jaxgk.passes.fusion import matmul
+from jaxgk.planning import work
+from jaxgk.planning.matmul import PRODUCTS
 from jaxgk.report.explanation import Explanation, KernelReport, LeftToXla, ValueReport
 from jaxgk.staging import explicit, shards
 from jaxgk.staging.lowering import context_for
@@ -45,7 +47,7 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     if name == "copy":
         return "gives a scatter an accumulator of its own"
     if name in PRODUCTS:
-        return products.refusal(eqn, context)
+        return matmul.refusal(eqn, context)
     return context.refusal(eqn) or ("only rearranges elements" if name in VIEWS else "has nothing to fuse with")
 
 

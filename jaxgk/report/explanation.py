@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
-from jaxgk.ir.program import Program, as_text
+from jaxgk.graph.program import Program, as_text
 from jaxgk.options import size_as_text as size
 from jaxgk.report import tables
 from jaxgk.report.tables import Table, brief

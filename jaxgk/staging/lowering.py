@@ -9,11 +9,11 @@ from typing import Any
 from jax.interpreters import mlir
 
 from jaxgk.backends import dispatch
-from jaxgk.ir import targets
-from jaxgk.ir.program import Program
+from jaxgk.graph.program import Program
 from jaxgk.options import DETERMINISM_FLAGS, Options
 from jaxgk.passes import pipeline
 from jaxgk.passes.context import Context
+from jaxgk.planning import targets
 from jaxgk.staging import explicit, shards
 from jaxgk.staging.primitive import optimized_p
 

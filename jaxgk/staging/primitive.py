@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from jaxgk.ir import compat
-from jaxgk.ir.program import Program, evaluate
+from jaxgk.graph import compat
+from jaxgk.graph.program import Program, evaluate
 from jaxgk.options import Options
 
 optimized_p = Primitive("optimized")

@@ -8,9 +8,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.interpreters import mlir
 
-from jaxgk.ir import compat
-from jaxgk.ir.calls import Inliner
-from jaxgk.ir.program import BODY_PARAMS, Program, evaluate, map_bodies
+from jaxgk.graph import compat
+from jaxgk.graph.inline import Inliner
+from jaxgk.graph.program import BODY_PARAMS, Program, evaluate, map_bodies
 from jaxgk.options import Options
 from jaxgk.staging.primitive import optimized_p
 

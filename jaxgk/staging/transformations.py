@@ -9,9 +9,10 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from jaxgk.ir import compat, cost, work
-from jaxgk.ir.program import Program, evaluate, nbytes
+from jaxgk.graph import compat
+from jaxgk.graph.program import Program, evaluate, nbytes
 from jaxgk.options import Options
+from jaxgk.planning import cost, work
 from jaxgk.staging.primitive import bind_traced, optimized_p, staged
 
 

@@ -6,7 +6,8 @@ import mmap
 import jax
 import numpy as np
 
-from jaxgk.backends.cpu import host, module, native
+from jaxgk.backends.cpu import host, native
+from jaxgk.backends.cpu.codegen import module
 from tests.helpers import spec
 
 LIBC = ctypes.CDLL(None)

@@ -14,8 +14,10 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxgk
-from jaxgk.backends.cpu import call, compiler, host, native, reuse
-from jaxgk.ir import cost
+from jaxgk.backends.cpu import call, host, native
+from jaxgk.backends.cpu.runtime import compiler
+from jaxgk.backends.cpu.schedule import reuse
+from jaxgk.planning import cost
 from tests import random_programs
 from tests.backends.guard_pages import run_against_guard_pages
 from tests.helpers import assert_close, native_calls, normal, run_kernels, runnable_hosts, spec, whole

@@ -14,9 +14,9 @@ import pytest
 
 import jaxgk
 from benchmarks import reports, workloads
-from jaxgk.backends.gpu import blocks, call, lanes, twin
-from jaxgk.ir.expr import F32, I32, TRUE, const
-from jaxgk.ir.index import ZERO, Buffer, as_value
+from jaxgk.backends.gpu import blocks, call, emulator, lanes
+from jaxgk.loops.expr import F32, I32, TRUE, const
+from jaxgk.loops.index import ZERO, Buffer, as_value
 from tests import random_programs
 from tests.backends import devices
 from tests.helpers import assert_close, normal, segment_sum, spec, whole, wide
@@ -53,7 +53,7 @@ FAMILIES = {
 
 def interpreted(program, args, **options):
     function = jaxgk.optimize(lambda *a: program(jnp, *a), target="gpu", interpret=True, backend="kernels", **options)
-    with mock.patch.object(twin, "call", wraps=twin.call) as kernels:
+    with mock.patch.object(emulator, "call", wraps=emulator.call) as kernels:
         return function(*args), kernels.call_count
 
 
@@ -84,7 +84,7 @@ def test_deterministic_sum_has_no_atomic(how, monkeypatch):
     jax.devices()
     if how == "flag":
         monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
-    with mock.patch.object(twin, "call", wraps=twin.call) as kernels:
+    with mock.patch.object(emulator, "call", wraps=emulator.call) as kernels:
         got = jaxgk.optimize(lambda x: (x.sum(0), x.sum()), target="gpu", interpret=True, **options.get(how, {}))(x)
     assert "atomic='add'" not in repr(kernels.call_args.args[0])
     assert_close(got, (x.sum(0), x.sum()))
@@ -139,7 +139,7 @@ def test_twin_catches_faults(fault):
         "no barrier": [lanes.Store(one, shared, thread, TRUE), lanes.Load((lanes.register(F32),), shared, thread ^ 1)],
     }[fault]
     with pytest.raises(Exception, match=r"outside it|race"):
-        jax.block_until_ready(twin.call(lanes.Program(ZERO, body, [], [out], [shared]), [], {}))
+        jax.block_until_ready(emulator.call(lanes.Program(ZERO, body, [], [out], [shared]), [], {}))
 
 
 @needs_compiler

@@ -9,11 +9,12 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 import jaxgk
-from jaxgk.ir.kernel import is_kernel
-from jaxgk.ir.program import Program, evaluate
-from jaxgk.ir.targets import TARGETS
+from jaxgk.graph.kernel import is_kernel
+from jaxgk.graph.program import Program, evaluate
 from jaxgk.options import Options
-from jaxgk.passes import cluster, pipeline
+from jaxgk.passes import pipeline
+from jaxgk.passes.fusion import cluster
+from jaxgk.planning.targets import TARGETS
 from jaxgk.staging.lowering import context_for
 from tests.helpers import (
     assert_close,

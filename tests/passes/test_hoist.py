@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxgk.ir.kernel import Kernel
+from jaxgk.graph.kernel import Kernel
 from tests.helpers import equations, normal, rewritten
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxgk
 from benchmarks import memory, reports, workloads
-from jaxgk.ir.program import as_text
+from jaxgk.graph.program import as_text
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from tests.backends import devices
 from tests.helpers import assert_close, equations, normal, spec, whole, wide

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxgk
-from jaxgk.ir.program import as_text
+from jaxgk.graph.program import as_text
 from tests.helpers import assert_close, run_kernels, whole, wide
 
 SEEDS = range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 25)

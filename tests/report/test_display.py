@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 import jaxgk
 from benchmarks import workloads
-from jaxgk.ir.program import Program
+from jaxgk.graph.program import Program
 from jaxgk.report import outline
 from tests.helpers import normal, spec
 

@@ -10,11 +10,13 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive, Var
 from jax.interpreters import mlir
 
-from jaxgk.backends.cpu import blocking, host, module, native, phases
-from jaxgk.ir import products
-from jaxgk.ir.index import Buffer
-from jaxgk.ir.kernel import Kernel
-from jaxgk.ir.sweeps import Sweep
+from jaxgk.backends.cpu import host, native
+from jaxgk.backends.cpu.codegen import module
+from jaxgk.backends.cpu.schedule import blocking, phases
+from jaxgk.graph.kernel import Kernel
+from jaxgk.loops.index import Buffer
+from jaxgk.planning import matmul
+from jaxgk.planning.sweeps import Sweep
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ def run(sweep: Sweep, arrays: dict[Buffer, Any], types: Sequence[Any], reusable:
 
 
 def run_product(kernel: Kernel, values: dict[Var, Any], reusable: list[tuple[Var, Var]]) -> list[Any]:
-    found = products.of(kernel.eqns, kernel.outputs)
+    found = matmul.of(kernel.eqns, kernel.outputs)
     assert found
     product, buffer = found
     pairs = [(buffer(source), buffer(result)) for source, result in reusable]

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import llvmlite.binding as llvm
 
-from jaxgk.backends.cpu import handler, host, runtime
-from jaxgk.backends.cpu.compiler import Compilation
+from jaxgk.backends.cpu import host
 from jaxgk.backends.cpu.host import Host
+from jaxgk.backends.cpu.runtime import handler, pool
+from jaxgk.backends.cpu.runtime.compiler import Compilation
 
 TARGET = "jaxgk_kernel"
 KERNELS_PER_LINKER = 32  # a linker takes 170 KB, and frees all of a kernel only when it goes itself
@@ -54,9 +55,9 @@ class _Kernel(NamedTuple):
 
 class _Loader:
     def __init__(self) -> None:
-        code = Compilation(handler.LIBRARY + runtime.LIBRARY, host.current()).object_code()
+        code = Compilation(handler.LIBRARY + pool.LIBRARY, host.current()).object_code()
         self._linker, self._own_linker = _Linker(), _Linker()
-        self._runtime = self._own_linker.link(code, {}, handler.EXPORTS + runtime.EXPORTS)
+        self._runtime = self._own_linker.link(code, {}, handler.EXPORTS + pool.EXPORTS)
         self.kernels: dict[str, _Kernel] = {}
         self._leases = weakref.WeakValueDictionary[str, Lease]()
         self._unleased = set[str]()
@@ -97,7 +98,7 @@ class _Loader:
     def _load(self, name: str, code: bytes) -> None:
         if self._linker.count >= KERNELS_PER_LINKER:
             self._linker = _Linker()
-        library = self._linker.link(code, {symbol: self._runtime[symbol] for symbol in runtime.EXPORTS}, ("run",))
+        library = self._linker.link(code, {symbol: self._runtime[symbol] for symbol in pool.EXPORTS}, ("run",))
         announce = self._function("revive" if self._retired else "publish")
         entry = self._retired.pop() if self._retired else _immortal(handler.Entry())
         entry.run, entry.name = library["run"], name.encode()

@@ -5,17 +5,17 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxgk.backends import stages
 from jaxgk.backends.gpu import collisions, lanes, threads
 from jaxgk.backends.gpu.lanes import Barrier, Loop, Operation
-from jaxgk.ir import cost
-from jaxgk.ir import index as ix
-from jaxgk.ir.accumulations import ARG_REDUCTIONS
-from jaxgk.ir.definitions import Definition
-from jaxgk.ir.expr import TRUE, Expr, identity
-from jaxgk.ir.index import Buffer, Index
-from jaxgk.ir.nest import Statement
-from jaxgk.ir.sweeps import Sweep
+from jaxgk.loops import index as ix
+from jaxgk.loops import stages
+from jaxgk.loops.expr import TRUE, Expr, identity
+from jaxgk.loops.index import Buffer, Index
+from jaxgk.loops.nest import Statement
+from jaxgk.ops.accumulations import ARG_REDUCTIONS
+from jaxgk.planning import cost
+from jaxgk.planning.definitions import Definition
+from jaxgk.planning.sweeps import Sweep
 
 MAX_BLOCKS = 132 * 8  # enough for an H100. Each takes rows until none are left, and merges once.
 BLOCK_POINTS = 8192

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import backend
 
-from jaxgk.backends.gpu import blocks, twin
-from jaxgk.ir import cost
-from jaxgk.ir.index import Buffer
-from jaxgk.ir.sweeps import Sweep
-from jaxgk.ir.tie import tied
+from jaxgk.backends.gpu import blocks, emulator
+from jaxgk.graph.barriers import tied
+from jaxgk.loops.index import Buffer
 from jaxgk.options import Options
+from jaxgk.planning import cost
+from jaxgk.planning.sweeps import Sweep
 
 LEAST_CAPABILITY = 9.0
 
@@ -44,7 +44,7 @@ def run(sweep: Sweep, arrays: dict[Buffer, Any], options: Options) -> list[Any]:
         # XLA would fill one buffer for all accumulators that look alike and copy it, and fill large ones too early.
         initial[buffer] = tied(cleared, inputs[:1], salt) if salt or buffer.nbytes > cost.CACHE_BYTES else cleared
     # Mosaic takes a second to import, and CPU users never need it.
-    call = twin.call if options.interpret else importlib.import_module("jaxgk.backends.gpu.mosaic").call
+    call = emulator.call if options.interpret else importlib.import_module("jaxgk.backends.gpu.mosaic").call
     results = call(program, inputs, initial)
     return [
         result.reshape(program.block.extent, -1).sum(0) if buffer in partials else result

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgk.backends.gpu.lanes import THREAD, THREADS, WARP, Barrier, Load, Operation, Shuffle, Store, register
-from jaxgk.ir.expr import BOOL, I32, TRUE, Expr, bitcast, combine, const, identity, select
-from jaxgk.ir.index import Buffer, Index, as_value
+from jaxgk.loops.expr import BOOL, I32, TRUE, Expr, bitcast, combine, const, identity, select
+from jaxgk.loops.index import Buffer, Index, as_value
 
 _THREAD = as_value(THREAD, I32)
 _LANE = as_value(THREAD % WARP, I32)

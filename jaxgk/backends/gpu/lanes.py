@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgk.ir import index as ix
-from jaxgk.ir.expr import Expr
-from jaxgk.ir.index import Buffer, Index
+from jaxgk.loops import index as ix
+from jaxgk.loops.expr import Expr
+from jaxgk.loops.index import Buffer, Index
 
 THREADS, WARP, VECTOR_BYTES = 128, 32, 16
 THREAD = ix.axis("thread", THREADS)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxgk.backends.gpu.lanes import THREAD, THREADS
-from jaxgk.backends.stages import Stage, is_local
-from jaxgk.ir import cost, nest
-from jaxgk.ir import index as ix
-from jaxgk.ir.expr import walk
-from jaxgk.ir.index import Index
+from jaxgk.loops import index as ix
+from jaxgk.loops import nest
+from jaxgk.loops.expr import walk
+from jaxgk.loops.index import Index
+from jaxgk.loops.stages import Stage, is_local
+from jaxgk.planning import cost
 
 UNROLL = 4
 MAX_NODES = 1500  # of a stage once it is unrolled

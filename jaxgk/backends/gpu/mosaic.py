@@ -18,9 +18,9 @@ from jaxlib.mlir.dialects import arith, gpu, llvm, scf, vector
 from jaxgk.backends.gpu import lanes, scalars
 from jaxgk.backends.gpu.lanes import THREAD, VECTOR_BYTES, Barrier, Load, Loop, Operation, Shuffle, Store
 from jaxgk.backends.gpu.scalars import constant, type_of
-from jaxgk.ir import compat
-from jaxgk.ir.expr import BOOL, F32, HALVES, I32, I64, Expr
-from jaxgk.ir.index import Buffer
+from jaxgk.graph import compat
+from jaxgk.loops.expr import BOOL, F32, HALVES, I32, I64, Expr
+from jaxgk.loops.index import Buffer
 
 U8 = np.dtype("u1")
 GLOBAL = 1  # NVPTX's address space of device memory

@@ -7,8 +7,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, math
 
-from jaxgk.ir.expr import BF16, BOOL, F16, F32, F64, I32, Expr, walk
-from jaxgk.ir.index import Index
+from jaxgk.loops.expr import BF16, BOOL, F16, F32, F64, I32, Expr, walk
+from jaxgk.loops.index import Index
 
 # For floats, signed integers and unsigned ones.
 _BINARY = {

@@ -9,11 +9,11 @@ from typing import TypeVar
 from jaxgk.backends.gpu import collisions, layout
 from jaxgk.backends.gpu.collisions import Write
 from jaxgk.backends.gpu.lanes import THREAD, VECTOR_BYTES, WARP, Carried, Load, Loop, Operation, Store, register
-from jaxgk.backends.stages import Stage, is_local
-from jaxgk.ir import index as ix
-from jaxgk.ir.expr import I32, TRUE, Expr, apply, combine, convert, fma, held_as, identity, select, substitute, walk
-from jaxgk.ir.index import Buffer, Index
-from jaxgk.ir.nest import Statement
+from jaxgk.loops import index as ix
+from jaxgk.loops.expr import I32, TRUE, Expr, apply, combine, convert, fma, held_as, identity, select, substitute, walk
+from jaxgk.loops.index import Buffer, Index
+from jaxgk.loops.nest import Statement
+from jaxgk.loops.stages import Stage, is_local
 
 T = TypeVar("T")
 

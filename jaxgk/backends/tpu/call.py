@@ -12,12 +12,12 @@ from jax import lax
 from jaxgk.backends import arrays as on_arrays
 from jaxgk.backends.tpu import tiles
 from jaxgk.backends.tpu.tiles import Tiling
-from jaxgk.ir import index as ix
-from jaxgk.ir.definitions import Definition
-from jaxgk.ir.expr import BOOL, I32, Expr, held_as, identity, select
-from jaxgk.ir.index import Buffer
-from jaxgk.ir.sweeps import Sweep
+from jaxgk.loops import index as ix
+from jaxgk.loops.expr import BOOL, I32, Expr, held_as, identity, select
+from jaxgk.loops.index import Buffer
 from jaxgk.options import Options
+from jaxgk.planning.definitions import Definition
+from jaxgk.planning.sweeps import Sweep
 
 _COMBINE: dict[str, Any] = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 _REDUCE: dict[str, Any] = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxgk.ir import cost, nest, rows
-from jaxgk.ir import index as ix
-from jaxgk.ir.definitions import Definition
-from jaxgk.ir.expr import BF16, BOOL, F32, I32, Expr, walk
-from jaxgk.ir.index import ZERO, Buffer, Index
-from jaxgk.ir.nest import Statement
-from jaxgk.ir.sweeps import Sweep
+from jaxgk.loops import index as ix
+from jaxgk.loops import nest
+from jaxgk.loops.expr import BF16, BOOL, F32, I32, Expr, walk
+from jaxgk.loops.index import ZERO, Buffer, Index
+from jaxgk.loops.nest import Statement
+from jaxgk.planning import cost, partition
+from jaxgk.planning.definitions import Definition
+from jaxgk.planning.sweeps import Sweep
 
 SUBLANES, LANES = 16, 128  # a block's sides are multiples of these, or whole; 16 suits bfloat16 too
 VMEM_BYTES = 12 * 2**20  # of the 16 MiB that a kernel has by default
@@ -55,7 +56,7 @@ def table_row(offset: Index, buffer: Buffer, column: Index) -> Index | None:
 
 
 def _statements(sweep: Sweep) -> tuple[dict[Definition, Statement], Index, Index]:
-    row, statements = rows.row_axis(sweep.rows.count), {}
+    row, statements = partition.row_axis(sweep.rows.count), {}
     for d in sweep.definitions:
         whole = Statement(d.buffer, d.domain, d.offset, d.value, d.guard, d.combine)
         statements[d] = nest.over_one_row_joined(whole, sweep.rows.spans[d])

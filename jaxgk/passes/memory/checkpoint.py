@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import cost
-from jaxgk.ir.expr import DTYPES
-from jaxgk.ir.program import Program, nbytes, needed_for, producers, splice_call, variables
-from jaxgk.ir.rules import VIEWS
-from jaxgk.ir.tie import after
+from jaxgk.graph.barriers import after
+from jaxgk.graph.program import Program, nbytes, needed_for, producers, splice_call, variables
+from jaxgk.loops.expr import DTYPES
+from jaxgk.ops.rules import VIEWS
 from jaxgk.passes.context import Context, log
 from jaxgk.passes.memory.graph import Graph
+from jaxgk.planning import cost
 
 MAX_TIES = 32
 
@@ -48,18 +48,18 @@ def _cuts(graph: Graph, waiting: list[Var], peak: int, segments: int, large: int
 
 def checkpoint(program: Program, stored: Collection[Var], context: Context) -> Program:
     """`program` is flat, and `stored` has every value that it would hold in memory once fused."""
-    graph, thrift = Graph(program), context.thrift
-    large = min(cost.CACHE_BYTES, (thrift.tile_bytes or math.inf) // 16)
+    graph, strategy = Graph(program), context.strategy
+    large = min(cost.CACHE_BYTES, (strategy.tile_bytes or math.inf) // 16)
     last = {var: readers[-1][0] for var, readers in graph.readers.items()}
     values = [v for v in graph.home if v in stored and v in last and v not in graph.results and nbytes(v) >= large]
     held = _held(((graph.home[var], last[var], nbytes(var)) for var in values), len(graph.eqns))
     peak = held.index(max(held))
     waiting = [var for var in values if graph.home[var] < peak <= last[var]]
-    if len(waiting) < 4 or held[peak] <= 8 * (thrift.tile_bytes or context.target.tile_bytes) / (
-        8 if thrift.segments else 1
+    if len(waiting) < 4 or held[peak] <= 8 * (strategy.tile_bytes or context.target.tile_bytes) / (
+        8 if strategy.segments else 1
     ):
         return program
-    cuts = _cuts(graph, waiting, peak, max(2, round(math.sqrt(len(waiting)) * (thrift.segments or 1))), int(large))
+    cuts = _cuts(graph, waiting, peak, max(2, round(math.sqrt(len(waiting)) * (strategy.segments or 1))), int(large))
 
     def segment(number: int) -> int:
         return bisect.bisect(cuts, number)
@@ -77,7 +77,7 @@ def checkpoint(program: Program, stored: Collection[Var], context: Context) -> P
     extra = sum(graph.work(graph.home[eqn.outvars[0]]) for eqn in needed_for(late, made, lambda _: False))
     freed = sum(nbytes(var) for var in waiting if var in made)
     is_free = context.target.name == "cpu" and 2 * extra < cost.keeping(freed)
-    if 2 * freed < held[peak] * (not thrift.segments) or not (thrift.segments or is_free):
+    if 2 * freed < held[peak] * (not strategy.segments) or not (strategy.segments or is_free):
         return program
     log.debug("%d checkpoints free %d bytes", len(cuts), freed)
     eqns, again, ties, recent = list(graph.eqns[:peak]), dict[Var, Var](), dict[int, list[Var]](), list[Var]()

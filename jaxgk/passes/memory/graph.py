@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jaxgk.ir import axes, work
-from jaxgk.ir.program import Program, variables
-from jaxgk.ir.rules import VIEWS
+from jaxgk.graph.program import Program, variables
+from jaxgk.ops import axes
+from jaxgk.ops.rules import VIEWS
+from jaxgk.planning import work
 
 MAX_SELECTIONS = 32  # that are followed back from a comparison, which keeps planning linear
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 
 from jax.extend.core import Var
 
-from jaxgk.ir import compat, liveness, work
-from jaxgk.ir.kernel import Kernel, is_kernel, maker
-from jaxgk.ir.program import Program, nbytes, producers
+from jaxgk.graph import compat, liveness
+from jaxgk.graph.kernel import Kernel, is_kernel, maker
+from jaxgk.graph.program import Program, nbytes, producers
 from jaxgk.options import size_as_text
-from jaxgk.passes.context import Context, Thrift, log
+from jaxgk.passes.context import Context, Strategy, log
 from jaxgk.passes.memory.checkpoint import checkpoint
 from jaxgk.passes.memory.segments import segments
 from jaxgk.passes.memory.tile import tile
+from jaxgk.planning import work
 
 SMALLEST_TILE = 16 * 1024
 
@@ -42,14 +43,14 @@ def _opened(program: Program) -> Program:
 
 def save_memory(fuse: Callable[[Program], Program], program: Program, context: Context) -> Program:
     """One level of a fused program. Whatever changes is fused again."""
-    wanted = context.thrift.tile_bytes or context.target.tile_bytes
+    wanted = context.strategy.tile_bytes or context.target.tile_bytes
     steps: list[Callable[[Program, Program], Program]] = [
         lambda flat, fused: segments(flat, context),
         lambda flat, fused: tile(flat, {span.var: span for span in liveness.temporaries(fused)}, context),
         lambda flat, fused: checkpoint(flat, producers(fused.eqns), context),
     ]
     for step in steps:
-        if max(liveness.own_profile(program), default=0) <= (1 if context.thrift.tile_bytes else 2) * wanted:
+        if max(liveness.own_profile(program), default=0) <= (1 if context.strategy.tile_bytes else 2) * wanted:
             break
         flat = _opened(program)
         if (changed := step(flat, program)) is not flat:
@@ -57,14 +58,14 @@ def save_memory(fuse: Callable[[Program], Program], program: Program, context: C
     return program
 
 
-def _thrifts(limit: int) -> Iterator[list[Thrift]]:
+def _strategies(limit: int) -> Iterator[list[Strategy]]:
     """Rounds of plans, from the quickest to run to the smallest."""
-    yield [Thrift()]
+    yield [Strategy()]
     for share in (2, 4):
-        yield [Thrift(max(limit // share, SMALLEST_TILE), recomputes) for recomputes in (False, True)]
-        yield [Thrift(None, False, 0.7 if share == 2 else 1.0)]
-    yield [Thrift(max(limit // 16, SMALLEST_TILE), recomputes, 1.0) for recomputes in (False, True)]
-    yield [Thrift(SMALLEST_TILE, recomputes, density) for recomputes, density in ((False, 0), (True, 0), (True, 1.0))]
+        yield [Strategy(max(limit // share, SMALLEST_TILE), recomputes) for recomputes in (False, True)]
+        yield [Strategy(None, False, 0.7 if share == 2 else 1.0)]
+    yield [Strategy(max(limit // 16, SMALLEST_TILE), recomputes, 1.0) for recomputes in (False, True)]
+    yield [Strategy(SMALLEST_TILE, recomputes, density) for recomputes, density in ((False, 0), (True, 0), (True, 1.0))]
 
 
 def _in_the_way(program: Program) -> str:
@@ -83,13 +84,15 @@ def within_limit(finish: Callable[[Context], list[Program]], context: Context) -
     if limit is None:
         return finish(context)
     reachable = []  # under any limit, since their plans do not depend on it
-    for thrifts in _thrifts(limit):
-        plans = {thrift: finish(dataclasses.replace(context, thrift=thrift)) for thrift in thrifts}
-        for thrift, programs in plans.items() if log.isEnabledFor(logging.DEBUG) else ():
-            log.debug("%s is predicted to need %d of %d bytes", thrift, liveness.peak(programs[-1]), limit)
+    for strategies in _strategies(limit):
+        plans = {strategy: finish(dataclasses.replace(context, strategy=strategy)) for strategy in strategies}
+        for strategy, programs in plans.items() if log.isEnabledFor(logging.DEBUG) else ():
+            log.debug("%s is predicted to need %d of %d bytes", strategy, liveness.peak(programs[-1]), limit)
         if fitting := [programs for programs in plans.values() if liveness.peak(programs[-1]) <= limit]:
             return min(fitting, key=lambda programs: work.of_program(programs[-1]))
-        reachable += [programs[-1] for thrift, programs in plans.items() if thrift.tile_bytes in (None, SMALLEST_TILE)]
+        reachable += [
+            programs[-1] for strategy, programs in plans.items() if strategy.tile_bytes in (None, SMALLEST_TILE)
+        ]
     smallest = min(reachable, key=liveness.peak)
     least = liveness.peak(smallest)
     raise MemoryLimitError(

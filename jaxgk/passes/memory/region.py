@@ -12,11 +12,11 @@ from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import cost
-from jaxgk.ir.axes import Axis
-from jaxgk.ir.program import nbytes, shape
-from jaxgk.ir.rules import VIEWS
+from jaxgk.graph.program import nbytes, shape
+from jaxgk.ops.axes import Axis
+from jaxgk.ops.rules import VIEWS
 from jaxgk.passes.memory.graph import Graph
+from jaxgk.planning import cost
 
 
 @dataclasses.dataclass

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.ir import compat, cost, work
-from jaxgk.ir.program import Atom, Program, evaluate, nbytes, splice, trace, users, variables
+from jaxgk.graph import compat
+from jaxgk.graph.program import Atom, Program, evaluate, nbytes, splice, trace, users, variables
 from jaxgk.passes.context import Context, log
+from jaxgk.planning import cost, work
 
 
 def _parts(scan: JaxprEqn) -> tuple[Sequence[Atom], Sequence[Atom], Sequence[Atom]]:
@@ -123,7 +124,7 @@ def _length(steps: int, best: float) -> int:
 
 def segments(program: Program, context: Context) -> Program:
     readers, results, replaced = users(program.eqns), set(variables(program.outputs)), dict[int, list[JaxprEqn]]()
-    wanted = context.thrift.tile_bytes or context.target.tile_bytes
+    wanted = context.strategy.tile_bytes or context.target.tile_bytes
     for forward in (eqn for eqn in program.eqns if eqn.primitive.name == "scan" and not eqn.effects):
         steps, carry = forward.params["length"], _parts(forward)[1]
         by_reader: dict[int, list[Var]] = {}
@@ -143,7 +144,7 @@ def segments(program: Program, context: Context) -> Program:
         )
         if (
             after < 0.75 * total
-            and (is_free or context.thrift.recomputes)
+            and (is_free or context.strategy.recomputes)
             and replaced.keys().isdisjoint(map(id, (forward, backward)))
         ):
             log.debug("A scan of %d steps runs in segments of %d", steps, length)

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.ir import cost
-from jaxgk.ir.liveness import Temporary
-from jaxgk.ir.program import Program, nbytes, shape
-from jaxgk.ir.rules import VIEWS
-from jaxgk.passes import products
+from jaxgk.graph.liveness import Temporary
+from jaxgk.graph.program import Program, nbytes, shape
+from jaxgk.ops.rules import VIEWS
 from jaxgk.passes.context import Context, log
-from jaxgk.passes.gain import FUSED_BY_XLA
+from jaxgk.passes.fusion import matmul
+from jaxgk.passes.fusion.profit import FUSED_BY_XLA
 from jaxgk.passes.memory import region as regions
 from jaxgk.passes.memory import tile_loops
 from jaxgk.passes.memory.graph import Graph
 from jaxgk.passes.memory.region import Region
+from jaxgk.planning import cost
 
 STEP_OVERHEAD = 0.12  # the share of a loop's work that may go to what each step repeats
 MAX_DEPTH = 3  # of tiles within tiles
@@ -51,16 +51,16 @@ def _length(count: int, steps: int, may_grow: bool) -> int:
 
 def _is_slow_in_a_loop(eqn: JaxprEqn, context: Context) -> bool:
     is_convolution = eqn.primitive.name == "conv_general_dilated"
-    return is_convolution and bool(products.refusal(eqn, dataclasses.replace(context, in_loop=True)))
+    return is_convolution and bool(matmul.refusal(eqn, dataclasses.replace(context, in_loop=True)))
 
 
 def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
-    graph, thrift, target = region.graph, context.thrift, context.target
+    graph, strategy, target = region.graph, context.strategy, context.target
     spared = [regions.spared(graph, loop, region.loops, stored) for loop in region.loops]
     all_spared = list(dict.fromkeys(itertools.chain(*spared)))
     live, wanted = (
         max((_most_live(values, stored) for values in spared), default=0),
-        thrift.tile_bytes or target.tile_bytes,
+        strategy.tile_bytes or target.tile_bytes,
     )
     if sum(len(loop.members) for loop in region.loops) > MAX_COPIES * len(region.axes):
         return None
@@ -80,7 +80,7 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
             staying += nbytes(var) * (var in stored)
     saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
     steps = min(region.count, -(-live // wanted))
-    if thrift.tile_bytes is None:
+    if strategy.tile_bytes is None:
         # Kernels already work in blocks that fit the cache, and what passes between them only hurts in fresh pages.
         members = [graph.eqns[number] for loop in region.loops for number in loop.members]
         if target.name == "cpu" and any(_is_slow_in_a_loop(eqn, context) for eqn in members):
@@ -94,17 +94,17 @@ def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: C
         return None
     again = total - sum(map(graph.work, {number for loop in region.loops for number in loop.members}))
     gain = saved - again - once - steps * each_step
-    excess = max(held + staying + nbytes(seed) * (seed not in all_spared) - wanted, 0) if thrift.tile_bytes else 0
+    excess = max(held + staying + nbytes(seed) * (seed not in all_spared) - wanted, 0) if strategy.tile_bytes else 0
     return (
-        _Tiling(excess, gain, region, _length(region.count, steps, not thrift.tile_bytes))
-        if gain > 0 or thrift.tile_bytes
+        _Tiling(excess, gain, region, _length(region.count, steps, not strategy.tile_bytes))
+        if gain > 0 or strategy.tile_bytes
         else None
     )
 
 
 def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Program:
     """`program` is flat, and `stored` has the temporaries that it would still have once fused."""
-    wanted = context.thrift.tile_bytes or context.target.tile_bytes
+    wanted = context.strategy.tile_bytes or context.target.tile_bytes
     if context.tile_depth >= MAX_DEPTH:
         return program
     graph, budget, tried = Graph(program), SEARCH * len(program.eqns) + 10_000, set[tuple[Var, int | None]]()
@@ -115,7 +115,7 @@ def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Pr
         while count > 1:
             chosen, coarser = regions.follow(graph, seed, dimension, count)
             budget -= len(graph.eqns)
-            region = regions.around(graph, chosen, count, stored, large, math.inf if context.thrift.recomputes else 1)
+            region = regions.around(graph, chosen, count, stored, large, math.inf if context.strategy.recomputes else 1)
             tried.update((var, region.dimension(var)) for number in region.axes for var in graph.eqns[number].outvars)
             yield _weighed(region, seed, stored, context)
             count = coarser

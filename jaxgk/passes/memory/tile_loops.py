@@ -9,11 +9,11 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.ir import axes
-from jaxgk.ir.accumulations import COMBINERS
-from jaxgk.ir.expr import DTYPES, HALVES, identity
-from jaxgk.ir.program import Program, shape, splice, trace
-from jaxgk.ir.tie import after, unfilled
+from jaxgk.graph.barriers import after, unfilled
+from jaxgk.graph.program import Program, shape, splice, trace
+from jaxgk.loops.expr import DTYPES, HALVES, identity
+from jaxgk.ops import axes
+from jaxgk.ops.accumulations import COMBINERS
 from jaxgk.passes.memory.region import Loop, Region
 
 _SCOPE = "jaxgk_tiles"

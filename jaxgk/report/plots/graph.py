@@ -7,7 +7,7 @@ from matplotlib import pyplot
 from matplotlib.lines import Line2D
 from matplotlib.patches import Arc, Rectangle
 
-from jaxgk.ir.program import Program
+from jaxgk.graph.program import Program
 from jaxgk.options import size_as_text as size
 from jaxgk.report.outline import MAX_STEPS, outline
 from jaxgk.report.plots import BLUE, GREEN, GREY, ORANGE, PINK

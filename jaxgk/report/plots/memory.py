@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 
-from jaxgk.ir import compat, liveness
-from jaxgk.ir.kernel import maker
-from jaxgk.ir.program import Program, bodies, nbytes
+from jaxgk.graph import compat, liveness
+from jaxgk.graph.kernel import maker
+from jaxgk.graph.program import Program, bodies, nbytes
 from jaxgk.options import size_as_text as size
 from jaxgk.report.plots import BLUE, GREEN, GREY, MIB, ORANGE, PINK, SKY
 from jaxgk.report.tables import brief

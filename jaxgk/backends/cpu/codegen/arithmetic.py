@@ -1,0 +1,167 @@
+"""The basic operations of expressions as LLVM instructions, on scalars and vectors alike."""
+
+import numpy as np
+
+from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
+from jaxgk.loops.expr import BF16, BOOL, F16, F32, I32, Expr
+
+U8, U16 = np.dtype("u1"), np.dtype("u2")
+# For floats, signed integers and unsigned ones.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "shr": ("", "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    **{name: ("", name, name) for name in ("and", "or", "xor", "shl")},
+}
+_INTRINSICS = {
+    **{name: name for name in ("sqrt", "fma", "floor", "ceil", "round", "roundeven", "copysign")},
+    "population_count": "ctpop",
+}
+
+
+def binary(b: Builder, op: str, x: Value, y: Value) -> Value:
+    kind = x.dtype.kind
+    if kind == "b":
+        op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
+    if op not in ("max", "min"):
+        return b.binary(_BINARY[op][{"f": 0, "i": 1}.get(kind, 2)], x, y)
+    if kind != "f":
+        return b.intrinsic(("s" if kind == "i" else "u") + op, x, y)
+    # The first select is one instruction, and passes a NaN in y. LLVM drops the second if x is a constant.
+    x, y = (x, y) if y.name.startswith("%") else (y, x)
+    better = b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", x, y), x, y)
+    return b.select(b.binary("fcmp uno", x, x), x, better)
+
+
+def across_lanes(b: Builder, op: str, x: Value) -> Value:
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = binary(b, op, *(b.shuffle([x], range(start, start + half)) for start in (0, half)))
+    return b.lane(x, 0)
+
+
+def convert(b: Builder, x: Value, dtype: np.dtype) -> Value:
+    is_wider = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
+    if x.dtype.kind != "f":
+        signed = x.dtype.kind == "i"
+        resize = "trunc" if not is_wider else "sext" if signed else "zext"
+        return b.cast(resize if dtype.kind != "f" else "sitofp" if signed else "uitofp", x, dtype)
+    if dtype.kind == "f":
+        return b.cast("fpext" if is_wider else "fptrunc", x, dtype)
+    limits, whole = np.iinfo(dtype), b.cast("fptosi" if dtype.kind == "i" else "fptoui", x, dtype)
+    whole = b.select(b.binary("fcmp ogt", x, constant(limits.min, x.dtype)), whole, constant(limits.min, dtype))
+    whole = b.select(b.binary("fcmp oge", x, constant(limits.max + 1, x.dtype)), constant(limits.max, dtype), whole)
+    return b.select(b.binary("fcmp uno", x, x), constant(0, dtype), whole)
+
+
+def _round_to_bfloat16(b: Builder, x: Value, may_be_any_nan: bool) -> Value:
+    bits = b.cast("bitcast", x, I32)
+    even = b.binary("and", b.binary("lshr", bits, 16), 1)
+    rounded = b.cast("bitcast", b.binary("and", b.binary("add", b.binary("add", bits, 0x7FFF), even), -0x10000), F32)
+    return b.select(b.binary("fcmp uno", x, x), constant(np.nan, F32), rounded) if may_be_any_nan else rounded
+
+
+def memory_type(dtype: np.dtype) -> np.dtype:
+    return U8 if dtype == BOOL else U16 if dtype == BF16 else dtype
+
+
+def from_memory(b: Builder, x: Value, dtype: np.dtype) -> Value:
+    if dtype == BF16:
+        return b.cast("bitcast", b.binary("shl", b.cast("zext", x, I32), 16), F32)
+    return b.binary("icmp ne", x, 0) if dtype == BOOL else b.cast("fpext", x, F32) if dtype == F16 else x
+
+
+def to_memory(b: Builder, x: Value, dtype: np.dtype, is_rounded: bool = True) -> Value:
+    if dtype == BF16:
+        x = x if is_rounded else _round_to_bfloat16(b, x, True)
+        return b.cast("trunc", b.binary("lshr", b.cast("bitcast", x, I32), 16), U16)
+    return convert(b, x, memory_type(dtype))
+
+
+def _libm(b: Builder, name: str, args: list[Value]) -> Value:
+    """Calls the C library for each lane."""
+    args = b.alike(*args)
+    dtype, lanes, element = args[0].dtype, args[0].lanes, args[0]._replace(lanes=0).type
+    name += "f" if dtype == F32 else ""
+    b.declarations.add(f"declare {element} @{name}({', '.join([element] * len(args))})")
+
+    def call(scalars: list[Value]) -> Value:
+        # Without `nobuiltin`, LLVM would evaluate some calls itself, to other bits than the rest.
+        return Value(b.named(f"call {element} @{name}({', '.join(map(str, scalars))}) nobuiltin"), dtype)
+
+    if not lanes:
+        return call(args)
+    arrays = [b.stack(dtype, lanes) for _ in args]
+    for array, arg in zip(arrays, args, strict=True):
+        b.store(array, arg)
+    with b.loop(constant(0), constant(lanes)) as lane:
+        places = [b.pointer(array, dtype, lane) for array in arrays]
+        b.store(places[0], call([b.load(place, dtype) for place in places]))
+    return b.load(arrays[0], dtype, lanes)
+
+
+def _libm_where(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
+    *args, otherwise = rest
+    otherwise = b.alike(otherwise, condition, *args)[0]
+    result = b.variable(otherwise)
+    with b.when(b.any(condition), is_rare=True):
+        b.set(result, b.select(condition, _libm(b, name, args), otherwise))
+    return b.take(result)
+
+
+def emit(b: Builder, node: Expr, args: list[Value]) -> Value:
+    """One operation that is neither a load nor an index."""
+    op, kind = node.op, node.dtype.kind
+    if op == "const":
+        return constant(node.constant, node.dtype)
+    x = args[0]
+    if op in _BINARY or op in ("max", "min"):
+        return binary(b, op, *args)
+    if op in _INTRINSICS:
+        return b.intrinsic(_INTRINSICS[op], *args)
+    match op:
+        case "select":
+            return b.select(*args)
+        case "neg":
+            return b.pure(f"fneg {x}", x.dtype, x.lanes) if kind == "f" else b.binary("sub", constant(0, x.dtype), x)
+        case "abs":
+            return b.intrinsic("fabs", x) if kind == "f" else b.intrinsic("abs", x, flag=", i1 0") if kind == "i" else x
+        case "clz":
+            return b.intrinsic("ctlz", x, flag=", i1 0")
+        case "convert" if node.attr == "in range":
+            return b.cast("fptosi" if kind == "i" else "fptoui", x, node.dtype)
+        case "convert":
+            return convert(b, x, node.dtype)
+        case "bitcast":
+            return b.cast("bitcast", x, node.dtype)
+        case "narrow" if node.attr == F16:
+            return b.cast("fpext", b.cast("fptrunc", x, F16), F32)
+        case "narrow":
+            return _round_to_bfloat16(b, x, not _is_bfloat16_arithmetic(node.args[0]))
+        case "scale" if b.has_avx512 and args[1].lanes == x.lanes == 64 // x.dtype.itemsize:
+            name = f"@llvm.x86.avx512.mask.scalef.p{'s' if x.dtype == F32 else 'd'}.512"
+            return b.pure(f"call {x.type} {name}({x}, {args[1]}, {x}, i{x.lanes} -1, i32 4)", x.dtype, x.lanes)
+        case "scale":
+            return args[2]
+        case "libm":
+            return _libm(b, node.attr, args)
+        case "libm_where":
+            return _libm_where(b, node.attr, *args)
+    raise NotImplementedError(f"the cpu back end has no instruction for {op}")
+
+
+def _is_bfloat16_arithmetic(node: Expr) -> bool:
+    """If so, any NaN that it gives has zeros in its low bits, and rounding cannot carry it into another value."""
+
+    def is_exact(arg: Expr) -> bool:
+        dtype = arg.attr if arg.op == "narrow" else arg.attr.dtype if arg.op == "load" else None
+        return arg.constant == arg.constant if arg.op == "const" else dtype is not None and dtype == BF16
+
+    return node.op in ("add", "sub", "mul", "div") and all(map(is_exact, node.args))

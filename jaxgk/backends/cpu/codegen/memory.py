@@ -1,0 +1,169 @@
+"""Moving vectors to and from buffers, in the cheapest way that their addresses allow."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgk.backends.cpu.codegen import arithmetic
+from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant, mangled, sequence, type_name
+from jaxgk.backends.cpu.schedule.vectorize import LINE_BYTES, MAX_STRIDE
+from jaxgk.loops.expr import BOOL, I32, I64, held_as
+from jaxgk.loops.index import Buffer
+
+
+class Address(NamedTuple):
+    """The offset `base + shift + lane * stride + irregular[lane]`."""
+
+    base: Value
+    shift: int
+    stride: int = 0
+    irregular: Value | None = None
+
+
+class Memory:
+    def __init__(self, builder: Builder, pointers: Callable[[Buffer], str], opaque_true: Value) -> None:
+        """LLVM 22 writes too many bytes for a narrowing store whose mask it knows to be one lane.
+
+        So it must not know any store's mask, and `opaque_true` is a condition that it cannot see to hold.
+        """
+        self._b, self._pointers, self._opaque_true = builder, pointers, opaque_true
+
+    def pointer(self, buffer: Buffer, address: Address, shift: int = 0) -> str:
+        dtype = arithmetic.memory_type(buffer.dtype)
+        start = self._b.pointer(self._pointers(buffer), dtype, address.base)
+        return self._b.pointer(start, dtype, constant(address.shift + shift))
+
+    def offsets(self, address: Address, lanes: int, dtype: np.dtype) -> Value:
+        """The whole offset of each lane. What does not fit `dtype` along the way cancels in the end."""
+        b = self._b
+        total = arithmetic.convert(b, b.binary("add", address.base, address.shift), dtype)
+        if lanes:
+            total = b.binary("add", total, sequence([lane * address.stride for lane in range(lanes)], dtype))
+        return b.binary("add", total, arithmetic.convert(b, address.irregular, dtype)) if address.irregular else total
+
+    def prefetch(self, buffer: Buffer, address: Address, lines: int, is_soon: bool = True) -> None:
+        for line in range(lines):
+            pointer = self.pointer(buffer, address, line * LINE_BYTES // buffer.dtype.itemsize)
+            self._b.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {3 if is_soon else 2}, i32 1)")
+
+    def _load(self, pointer: str, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
+        if mask is None:
+            return self._b.load(pointer, dtype, lanes)
+        kind = type_name(dtype, lanes)
+        call = f"@llvm.masked.load.{mangled(dtype, lanes)}.p0(ptr align {dtype.itemsize} {pointer}"
+        return Value(self._b.named(f"call {kind} {call}, {mask}, {kind} zeroinitializer)"), dtype, lanes)
+
+    def _store(self, pointer: str, value: Value, mask: Value | None) -> None:
+        if mask is None:
+            return self._b.store(pointer, value)
+        mask = self._b.binary("and", mask, self._opaque_true)
+        name = f"@llvm.masked.store.{mangled(value.dtype, value.lanes)}.p0"
+        return self._b.do(f"call void {name}({value}, ptr align {value.dtype.itemsize} {pointer}, {mask})")
+
+    def read(self, buffer: Buffer, address: Address, run: int, lanes: int, mask: Value | None) -> list[Value]:
+        """The elements at `run` consecutive offsets from the address. Masked lanes touch nothing outside."""
+        b, dtype = self._b, arithmetic.memory_type(buffer.dtype)
+        if address.irregular is None and address.stride == 0 and not (mask and mask.lanes):
+            pointers = [self.pointer(buffer, address, shift) for shift in range(run)]
+            if mask:
+                pointers = [b.shared(f"select {mask}, ptr {p}, ptr {self._pointers(buffer)}") for p in pointers]
+            values = [b.splat(b.load(pointer, dtype), lanes) for pointer in pointers]
+        else:
+            values = self._read_vectors(buffer, address, run, lanes, mask and b.splat(mask, lanes))
+        return [arithmetic.from_memory(b, value, buffer.dtype) for value in values]
+
+    def _read_vectors(self, buffer: Buffer, address: Address, run: int, lanes: int, mask: Value | None) -> list[Value]:
+        b, dtype, stride = self._b, arithmetic.memory_type(buffer.dtype), address.stride
+        if address.irregular is None and stride == 1:
+            return [self._load(self.pointer(buffer, address, shift), dtype, lanes, mask) for shift in range(run)]
+        if address.irregular is None and stride == -1:
+            back = range(lanes - 1, -1, -1)
+            pointers = [self.pointer(buffer, address, shift + 1 - lanes) for shift in range(run)]
+            return [b.shuffle([self._load(p, dtype, lanes, mask and b.shuffle([mask], back))], back) for p in pointers]
+        if address.irregular is None and 1 < stride <= MAX_STRIDE and mask is None:
+            # Whole vectors cover the span. The last is moved back so that it ends with the last element.
+            span = stride * (lanes - 1) + run
+            starts = [min(start, span - lanes) for start in range(0, span, lanes)]
+            parts = [b.load(self.pointer(buffer, address, start), dtype, lanes) for start in starts]
+            places = [place + (place // lanes * lanes - starts[place // lanes]) for place in range(span)]
+            return [b.shuffle(parts, places[shift::stride][:lanes]) for shift in range(run)]
+        if address.irregular is None and run > 1 and mask is None:
+            parts = [b.load(self.pointer(buffer, address, lane * stride), dtype, run) for lane in range(lanes)]
+            return self._transposed(parts)
+        offsets = self.offsets(address, lanes, I32 if buffer.size < 2**31 else I64)
+        offsets = b.select(mask, offsets, constant(0, offsets.dtype)) if mask else offsets
+        base = self._pointers(buffer)
+        if run > 1:
+            parts = [b.load(b.pointer(base, dtype, b.lane(offsets, lane)), dtype, run) for lane in range(lanes)]
+            return self._transposed(parts)
+        kind, pointers_ = type_name(dtype, lanes), b.shared(f"getelementptr {type_name(dtype)}, ptr {base}, {offsets}")
+        call = (
+            f"@llvm.masked.gather.{mangled(dtype, lanes)}.v{lanes}p0(<{lanes} x ptr> align {dtype.itemsize} {pointers_}"
+        )
+        return [Value(b.named(f"call {kind} {call}, <{lanes} x i1> splat (i1 1), {kind} poison)"), dtype, lanes)]
+
+    def _transposed(self, runs: list[Value]) -> list[Value]:
+        """From one short vector for each lane to one full vector for each position in them."""
+        b, lanes, run = self._b, len(runs), runs[0].lanes
+        if run & (run - 1) or run > lanes:
+            return [b.shuffle(runs, range(shift, lanes * run, run)) for shift in range(run)]
+        share = lanes // run
+        vectors = [b.shuffle(runs[start : start + share], range(lanes)) for start in range(0, lanes, share)]
+        for _ in range(run.bit_length() - 1):
+            pairs = [vectors[start : start + 2] for start in range(0, run, 2)]
+            vectors = [b.shuffle(pair, range(odd, 2 * lanes, 2)) for odd in (0, 1) for pair in pairs]
+        return vectors
+
+    def _update(self, buffer: Buffer, pointer: str, value: Value, how: str | None, mask: Value | None) -> None:
+        b, dtype = self._b, buffer.dtype
+        if how not in (None, "set"):
+            old = arithmetic.from_memory(
+                b, self._load(pointer, arithmetic.memory_type(dtype), value.lanes, mask), dtype
+            )
+            value = arithmetic.binary(b, str(how), old, arithmetic.convert(b, value, held_as(dtype)))
+        self._store(pointer, arithmetic.to_memory(b, value, dtype, how in (None, "set")), mask)
+
+    def write(self, buffer: Buffer, address: Address, values: list[Value], how: str | None, mask: Value | None) -> None:
+        """Sets, or combines with, the elements at consecutive offsets. Lanes that collide take turns."""
+        b, run, lanes = self._b, len(values), values[0].lanes
+        if not lanes or (address.irregular is None and address.stride == 1):
+            for shift, value in enumerate(values):
+                self._update(buffer, self.pointer(buffer, address, shift), value, how, mask)
+            return
+        order = [shift * lanes + lane for lane in range(lanes) for shift in range(run)]
+        if address.irregular is None and address.stride == run:
+            for start in range(0, len(order), lanes):
+                picks = order[start : start + lanes]
+                part = mask and b.shuffle([mask], [pick % lanes for pick in picks])
+                self._update(buffer, self.pointer(buffer, address, start), b.shuffle(values, picks), how, part)
+            return
+        offsets = self.offsets(address, lanes, I32 if buffer.size < 2**31 else I64)
+        offsets = b.select(mask, offsets, constant(-1, offsets.dtype)) if mask else offsets
+        is_mixed = constant(True, BOOL)
+        if address.irregular and how not in (None, "set") and lanes > 4:
+            # Sorted indices send whole vectors to one place, and each turn would wait for the one before.
+            first = b.lane(offsets, 0)
+            is_mixed = b.binary("or", b.any(b.binary("icmp ne", offsets, first)), b.binary("icmp slt", first, 0))
+            with b.when(b.binary("xor", is_mixed, 1)):
+                totals = [
+                    arithmetic.across_lanes(b, str(how), arithmetic.convert(b, v, held_as(buffer.dtype)))
+                    for v in values
+                ]
+                self.write(buffer, Address(first, 0), totals, how, None)
+        with b.when(is_mixed):
+            self._write_in_turn(buffer, offsets, b.shuffle(values, order), how, mask is not None)
+
+    def _write_in_turn(self, buffer: Buffer, offsets: Value, runs: Value, how: str | None, may_skip: bool) -> None:
+        b, lanes, run, dtype = self._b, offsets.lanes, runs.lanes // offsets.lanes, runs.dtype
+        spilled = arithmetic.to_memory(b, runs, dtype)
+        offset_array, value_array = b.stack(offsets.dtype, lanes), b.stack(spilled.dtype, runs.lanes)
+        b.store(offset_array, offsets)
+        b.store(value_array, spilled)
+        with b.loop(constant(0), constant(lanes), min(lanes, 4)) as first:
+            for lane in (b.binary("add", first, step) for step in range(min(lanes, 4))):
+                offset = b.load(b.pointer(offset_array, offsets.dtype, lane), offsets.dtype)
+                with b.when(b.binary("icmp sge", offset, 0) if may_skip else constant(True, BOOL)):
+                    source = b.pointer(value_array, spilled.dtype, b.binary("mul", lane, run))
+                    value = arithmetic.from_memory(b, b.load(source, spilled.dtype, run if run > 1 else 0), dtype)
+                    self._update(buffer, self.pointer(buffer, Address(offset, 0)), value, how, None)

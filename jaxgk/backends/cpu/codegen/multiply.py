@@ -1,0 +1,192 @@
+"""A product as LLVM loops: copy a panel of the right operand, then pass it by one tile of registers after another."""
+
+import dataclasses
+import math
+
+from jaxgk.backends.cpu.codegen import loops, prefetch
+from jaxgk.backends.cpu.codegen.builder import Value, constant
+from jaxgk.backends.cpu.codegen.task import Task
+from jaxgk.backends.cpu.codegen.values import Position, Scope
+from jaxgk.backends.cpu.schedule import vectorize
+from jaxgk.backends.cpu.schedule.blocking import Blocking, Cut
+from jaxgk.backends.cpu.schedule.phases import SPLIT, ProductPhase
+from jaxgk.loops import index as ix
+from jaxgk.loops import nest
+from jaxgk.loops.expr import Expr, substitute, walk
+from jaxgk.loops.index import Buffer, Index
+from jaxgk.loops.nest import Statement
+from jaxgk.loops.stages import Stage
+from jaxgk.planning import cost
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def _pitch(count: int) -> int:
+    """Of whole cache lines, and an odd number of them, so that neighbouring rows fall in different sets."""
+    return _rounded_up(count, cost.LANES) | cost.LANES
+
+
+class _Writer:
+    def __init__(self, task: Task, blocking: Blocking, stores: Stage) -> None:
+        self.task, self.b, self.blocking = task, task.b, blocking
+        product, rows, terms = blocking.product, blocking.rows, blocking.terms
+        self.dtype, self.width = product.total.dtype, blocking.vectors * blocking.lanes
+        self.indices = rows.indices | blocking.columns.indices | terms.indices
+        self.panel = Buffer("local.panel", self.dtype, terms.size * self.width)
+        height = _rounded_up(rows.size, blocking.tile_rows)
+        is_by_term = any(
+            node.op == "load" and node.args[0].stride(axis) == 1
+            for node in walk([product.left])
+            for axis in product.rows[-1:]
+        )
+        self.strides = blocking.left_strides or ((1, _pitch(height)) if is_by_term else (_pitch(terms.size), 1))
+        self.block = Buffer("local.block", self.dtype, self.strides[0] * height + self.strides[1] * terms.size)
+        # With one chunk of terms, a tile's sums are finished as soon as they are made.
+        self.panel_sums = (height + blocking.tile_rows) * self.width if terms.piece.extent > blocking.splits else 0
+        self.sums = Buffer(
+            "local.sums", self.dtype, blocking.panels * self.panel_sums or blocking.tile_rows * self.width
+        )
+        self.first_row, self.first_sum = ix.axis("first_row", rows.size), ix.axis("first_sum", self.sums.size)
+        self.tile_row = ix.axis("tile_row", blocking.tile_rows)
+        self.copy_left = self._copy(product.left, self.block, rows, self.strides)
+        self.copy_right = self._copy(product.right, self.panel, blocking.columns, (1, self.width))
+        self.stores = self._over_a_tile(stores)
+
+    def _over_a_tile(self, stores: Stage) -> Stage:
+        rows, columns = self.blocking.rows, self.blocking.columns
+        place = ix.unflatten(self.first_row + self.tile_row, [axis.extent for axis in rows.within])
+        stores = nest.replaced(nest.replaced(stores, self.indices), dict(zip(rows.within, place, strict=True)))
+        total = ix.load(self.sums, self.first_sum + self.tile_row * self.width + columns.position)
+        axes = tuple(axis for axis in (self.tile_row, *columns.within) if axis.axes)
+        return [dataclasses.replace(s, axes=axes) for s in nest.replaced(stores, {self.blocking.product.total: total})]
+
+    def _extent(self, cut: Cut, scope: Scope) -> tuple[dict[Index, loops.Range], Value]:
+        """The range of a piece's parted axis if that varies, and the number of its points."""
+        b, extent = self.b, cut.parted.extent
+        if extent % cut.step == 0:
+            return {}, constant(cut.size)
+        start = b.binary("mul", b.binary("urem", scope.positions[cut.piece].base, cut.parts), cut.step)
+        length = b.intrinsic("smin", b.binary("sub", constant(extent), start), constant(cut.step))
+        known = {cut.part: loops.Range(constant(0), length, math.gcd(extent, cut.step))}
+        return known, b.binary("mul", length, cost.points(cut.inner))
+
+    def _emit(self, scope: Scope, stage: Stage, known: dict[Index, loops.Range]) -> None:
+        loops.emit(scope, stage, vectorize.choose(stage, self.task.host, frozenset(known)), known)
+
+    def _copy(self, value: Expr, to: Buffer, cut: Cut, strides: tuple[int, int]) -> Stage:
+        terms = self.blocking.terms
+        axes = (*cut.within, *terms.within) if strides[0] > strides[1] else (*terms.within, *cut.within)
+        offset = cut.position * strides[0] + terms.position * strides[1]
+        return [Statement(to, axes, offset, *substitute([value], self.indices))]
+
+    def _corner(self, scope: Scope, operand: Expr, cut: Cut) -> str:
+        """A pointer to the first element of a piece of an operand."""
+        corner = dict.fromkeys((*cut.within, *self.blocking.terms.within), ix.ZERO)
+        (offset,) = substitute(substitute(operand.args[:1], self.indices), corner)
+        scope.evaluate(walk([offset]), {})
+        return scope.memory.pointer(operand.attr, scope.address(offset, {}))
+
+    def _multiply(self, left: str, right: str, terms: Value) -> list[Value]:
+        """The sums of one tile, row by row."""
+        b, dtype, lanes = self.b, self.dtype, self.blocking.lanes
+        sums = [b.variable(constant(0.0, dtype, lanes)) for _ in range(self.blocking.tile_rows * self.blocking.vectors)]
+        with b.loop(constant(0), terms, is_entered=True) as term:
+            panel = b.pointer(right, dtype, b.binary("mul", term, self.blocking.right_stride or self.width))
+            vectors = [b.load(b.pointer(panel, dtype, constant(n)), dtype, lanes) for n in range(0, self.width, lanes)]
+            column, remaining = b.pointer(left, dtype, b.binary("mul", term, self.strides[1])), iter(sums)
+            for row in range(self.blocking.tile_rows):
+                factor = b.splat(b.load(b.pointer(column, dtype, constant(row * self.strides[0])), dtype), lanes)
+                for vector, total in zip(vectors, remaining, strict=False):
+                    b.set(total, b.intrinsic("fma", factor, vector, b.get(total)))
+        return [b.take(total) for total in sums]
+
+    def _keep(self, sums: list[Value], at: Value, is_later: Value) -> None:
+        b, start = self.b, self.b.pointer(self.task.pointer(self.sums), self.dtype, at)
+        places = [b.pointer(start, self.dtype, constant(n * self.blocking.lanes)) for n in range(len(sums))]
+        totals = [b.variable(value) for value in sums]
+        if self.panel_sums:
+            with b.when(is_later):
+                for total, place in zip(totals, places, strict=True):
+                    b.set(total, b.binary("fadd", b.get(total), b.load(place, self.dtype, self.blocking.lanes)))
+        for total, place in zip(totals, places, strict=True):
+            b.store(place, b.take(total))
+
+    def _tiles(self, scope: Scope, following: Scope, number: Value, first: Value, stop: Value) -> None:
+        """Passes the panel of that `number` by the block. The item has the chunks from `first` to `stop`.
+
+        The hardware cannot foresee the `following` panel, so each tile asks for a little of it.
+        """
+        b, blocking, height = self.b, self.blocking, self.blocking.tile_rows
+        chunk, product, pointer = scope.positions[blocking.terms.piece].base, blocking.product, self.task.pointer
+        left = self._corner(scope, product.left, blocking.rows) if blocking.left_strides else pointer(self.block)
+        right = self._corner(scope, product.right, blocking.columns) if blocking.right_stride else pointer(self.panel)
+        (_, terms), (_, rows), (known, _) = (
+            self._extent(cut, scope) for cut in (blocking.terms, blocking.rows, blocking.columns)
+        )
+        is_last = b.binary("icmp eq", b.binary("add", chunk, 1), stop)
+        with b.loop(constant(0), rows, height, is_entered=True) as row:
+            count, at = constant(height), constant(0)
+            if rows.known is None or rows.known % height:
+                count = b.intrinsic("smin", b.binary("sub", rows, row), count)
+                known = known | {self.tile_row: loops.Range(constant(0), count, 1)}
+            if self.panel_sums:
+                at = b.binary("add", b.binary("mul", number, self.panel_sums), b.binary("mul", row, self.width))
+            # The last tile moves back rather than read past the operand.
+            back = b.binary("sub", constant(height), count) if blocking.left_strides else constant(0)
+            first_sum = b.binary("add", at, b.binary("mul", back, self.width))
+            tile = scope.inner({self.first_row: Position(row), self.first_sum: Position(first_sum)})
+            prefetch.share_of(
+                following, self.copy_right, b.binary("udiv", row, height), -(-blocking.rows.size // height)
+            )
+            with b.when(is_last):
+                prefetch.share_of(tile, self.stores, constant(0), 1)
+            start = b.pointer(left, self.dtype, b.binary("mul", b.binary("sub", row, back), self.strides[0]))
+            self._keep(self._multiply(start, right, terms), at, b.binary("icmp sgt", chunk, first))
+            with b.when(is_last):
+                self._emit(tile, self.stores, known)
+
+    def _item(self, scope: Scope, split: Value, group: Value) -> None:
+        b, blocking = self.b, self.blocking
+        rows, columns, terms = blocking.rows, blocking.columns, blocking.terms
+        first, stop = self.task.share(terms.piece.extent, split, constant(blocking.splits))
+        first_panel = b.binary("mul", group, blocking.panels)
+        panels = b.intrinsic(
+            "smin", b.binary("sub", constant(columns.piece.extent), first_panel), constant(blocking.panels)
+        )
+        with b.loop(first, stop, is_entered=True) as chunk:
+            scope = scope.inner({terms.piece: Position(chunk)})
+            known = self._extent(terms, scope)[0]
+            if not blocking.left_strides:
+                self._emit(scope, self.copy_left, known | self._extent(rows, scope)[0])
+            with b.loop(constant(0), panels, is_entered=True) as number:
+                panel = b.binary("add", first_panel, number)
+                here = scope.inner({columns.piece: Position(panel)})
+                if not blocking.right_stride:
+                    self._emit(here, self.copy_right, known | self._extent(columns, here)[0])
+                following = {columns.piece: Position(b.binary("add", panel, 1))}
+                if self.panel_sums:
+                    goes_on = b.binary("icmp slt", b.binary("add", number, 1), panels)
+                    following = {
+                        columns.piece: Position(b.select(goes_on, b.binary("add", panel, 1), first_panel)),
+                        terms.piece: Position(b.select(goes_on, chunk, b.binary("add", chunk, 1))),
+                    }
+                self._tiles(here, self.task.scope.inner(here.positions | following), number, first, stop)
+
+    def write(self) -> None:
+        b, blocking = self.b, self.blocking
+        batch = blocking.product.batch
+        with b.loop(*self.task.share(math.prod(blocking.items))) as item:
+            digits: list[Value] = []
+            for extent in reversed([*(axis.extent for axis in batch), *blocking.items[1:]]):
+                digits.insert(0, b.binary("urem", item, extent) if extent > 1 else constant(0))
+                item = b.binary("udiv", item, extent)
+            axes = (*batch, SPLIT, blocking.rows.piece)
+            self._item(
+                self.task.scope.inner(dict(zip(axes, map(Position, digits), strict=False))), digits[-3], digits[-1]
+            )
+
+
+def write(task: Task, phase: ProductPhase) -> None:
+    _Writer(task, phase.blocking, phase.stores).write()

@@ -1,0 +1,1 @@
+"""Compiling, and what kernels call while they run."""

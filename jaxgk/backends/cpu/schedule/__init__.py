@@ -1,0 +1,1 @@
+"""How a plan's loops are cut, ordered and unrolled for a processor."""

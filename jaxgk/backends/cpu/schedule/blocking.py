@@ -1,0 +1,166 @@
+"""How a product is cut into tiles of registers, panels that stay in cache, and tasks."""
+
+import dataclasses
+import functools
+import math
+
+from jaxgk.backends.cpu.host import Host
+from jaxgk.loops import index as ix
+from jaxgk.loops.expr import I64, TRUE, Expr
+from jaxgk.loops.index import Index
+from jaxgk.planning import cost
+from jaxgk.planning.matmul import Product
+
+TERMS = 256  # in one chunk, whose sum is taken in registers. With the splits, this alone decides the bits.
+MAX_SPLITS = 32
+LEAST_SPLIT = 2048  # terms; writing a partial result and reading it again costs about a hundred
+BLOCK_BYTES = 128 * 1024  # of the left operand's copy, and of the unfinished sums
+MAX_TILE_ROWS = 12
+FEW_ROWS = 32
+LEAST_ROWS = 96  # that repay copying a panel
+TASK = cost.TASK / 8  # in multiplications
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """Some axes as consecutive pieces. A piece has part of one axis, and all of those after it."""
+
+    name: str
+    outer: tuple[Index, ...]
+    parted: Index
+    step: int
+    inner: tuple[Index, ...]
+
+    @property
+    def parts(self) -> int:
+        return -(-self.parted.extent // self.step)
+
+    @property
+    def piece(self) -> Index:
+        return Index.make("axis", I64, (), (f"{self.name}.piece", cost.points(self.outer) * self.parts))
+
+    @property
+    def part(self) -> Index:
+        return ix.axis(f"{self.name}.part", self.step)
+
+    @property
+    def within(self) -> tuple[Index, ...]:
+        return tuple(axis for axis in (self.part, *self.inner) if axis.axes)
+
+    @property
+    def size(self) -> int:
+        """Of a piece. The last along the parted axis may be smaller."""
+        return cost.points(self.within)
+
+    @property
+    def position(self) -> Index:
+        """Within a piece."""
+        return ix.flatten(self.within, [axis.extent for axis in self.within])
+
+    @property
+    def indices(self) -> dict[Index, Index]:
+        """The axes that are cut, in terms of the piece and the axes within it."""
+        *outer, part = ix.unflatten(self.piece, [*(axis.extent for axis in self.outer), self.parts])
+        found = dict(zip((*self.outer, self.parted), (*outer, part * self.step + self.part), strict=True))
+        return {axis: index for axis, index in found.items() if axis.axes}
+
+
+def _cut(name: str, axes: tuple[Index, ...], most: int, grain: int = 1) -> Cut:
+    """Into pieces of about equal size, of at most `most` points, and by preference of whole `grain`s."""
+    axes = axes or (ix.ZERO,)
+    position = next(n for n in range(len(axes)) if cost.points(axes[n + 1 :]) <= most)
+    extent, inner = axes[position].extent, cost.points(axes[position + 1 :])
+    longest, unit = min(most // inner, extent), grain // math.gcd(grain, inner)
+    step = -(-extent // -(-extent // longest))
+    if unit <= longest:
+        step = min(-(-step // unit) * unit, longest if longest == extent else longest // unit * unit)
+    return Cut(name, axes[:position], axes[position], step, axes[position + 1 :])
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """A work item has one of the batch, a share of the chunks of terms, a block of rows and a group of panels."""
+
+    product: Product
+    lanes: int
+    tile_rows: int
+    rows: Cut
+    columns: Cut  # into panels, each as wide as a tile
+    terms: Cut
+    panels: int  # in a group
+    splits: int
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.columns.size // self.lanes)
+
+    @property
+    def items(self) -> tuple[int, int, int, int]:
+        groups = -(-self.columns.piece.extent // self.panels)
+        return cost.points(self.product.batch), self.splits, self.rows.piece.extent, groups
+
+    @property
+    def tasks(self) -> int:
+        return min(math.prod(self.items), cost.MAX_TASKS) if _multiplications(self.product) >= 2 * TASK else 1
+
+    def _strides(self, operand: Expr, own: tuple[Index, ...]) -> tuple[int, int] | None:
+        """Along its `own` axis and the terms, if an operand is a plain matrix in memory."""
+        if operand.op != "load" or operand.args[1] is not TRUE or operand.attr.dtype != operand.dtype:
+            return None
+        if len(own) != 1 or not self.terms.within:
+            return None
+        offset = operand.args[0]
+        across, along = offset.stride(own[0]), offset.stride(self.product.terms[-1])
+        is_even = along is not None and all(offset.stride(a) == along * n for a, n in self.terms.position.terms)
+        return (across, along) if is_even and across is not None else None
+
+    @functools.cached_property
+    def left_strides(self) -> tuple[int, int] | None:
+        """Along the rows and the terms, if the left operand is best read where it is."""
+        left, strides = self.product.left, self._strides(self.product.left, self.product.rows)
+        # A long stride would put every term in the same few lines of the cache.
+        is_near = strides is not None and 0 <= strides[1] * left.dtype.itemsize <= 256
+        return strides if is_near and self.product.rows[0].extent >= self.tile_rows else None
+
+    @functools.cached_property
+    def right_stride(self) -> int | None:
+        """Along the terms, if too few tiles pass a panel to repay copying it."""
+        strides = self._strides(self.product.right, self.product.columns)
+        is_whole = cost.points(self.product.columns) % self.columns.size == 0 == self.columns.size % self.lanes
+        return strides[1] if strides and strides[0] == 1 and is_whole and self.rows.size <= FEW_ROWS else None
+
+
+def _multiplications(product: Product) -> int:
+    return cost.points((*product.batch, *product.rows, *product.columns, *product.terms))
+
+
+def _splits(product: Product, terms: Cut) -> int:
+    """A small result cannot fill the threads, so its terms are shared out too."""
+    results = cost.points(product.stores[0].axes)
+    wanted = min(cost.MAX_TASKS * LEAST_ROWS * 64 // 4 // results, _multiplications(product) // (16 * TASK))
+    most = min(MAX_SPLITS, terms.piece.extent, cost.points(product.terms) // LEAST_SPLIT, int(wanted))
+    return 1 << int(math.log2(max(most, 1)))
+
+
+def choose(product: Product, host: Host) -> Blocking:
+    itemsize, count = product.total.dtype.itemsize, cost.points(product.rows)
+    lanes, terms = host.vector_bytes // itemsize, _cut("terms", product.terms, TERMS, cost.LANES)
+    widths = range(host.registers // 8 * lanes, lanes, -lanes)
+    # Whole panels can be read where they are, which is all that a few rows have time for.
+    even = (width for width in widths if count <= FEW_ROWS and cost.points(product.columns) % width == 0)
+    columns = _cut("columns", product.columns, next(even, widths[0]), lanes)
+    tallest = min(host.registers * 3 // 4 // -(-columns.size // lanes), MAX_TILE_ROWS)
+    tile_rows = -(-count // -(-count // tallest)) if 0 < count < 8 * tallest else tallest
+    splits = _splits(product, terms)
+    others = cost.points(product.batch) * splits * columns.piece.extent
+    # Tall blocks use each copied panel more, while there are enough items for the threads to share evenly.
+    tasks = min(_multiplications(product) / TASK, 2 * cost.CORES)
+    most = min(
+        max(int(count * others / max(tasks, 1)), LEAST_ROWS), BLOCK_BYTES // itemsize // max(terms.size, 128) * 2
+    )
+    rows = _cut("rows", product.rows, most + tile_rows - 1, tile_rows)
+    blocking = Blocking(product, lanes, tile_rows, rows, columns, terms, 1, splits)
+    room = BLOCK_BYTES * 2 // (itemsize * rows.size * columns.size) if terms.piece.extent > splits else 16
+    panels = min(room, columns.piece.extent, int(math.prod(blocking.items) / max(tasks, 1)))
+    groups = -(-columns.piece.extent // max(panels, 1))
+    return dataclasses.replace(blocking, panels=-(-columns.piece.extent // groups))

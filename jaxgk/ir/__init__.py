@@ -1,1 +1,0 @@
-"""Programs, index rules, loop nests, costs and targets: what passes and back ends share."""

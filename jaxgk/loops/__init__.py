@@ -1,0 +1,1 @@
+"""The loop IR: expressions, indices, statements and the tree of loops around them."""

@@ -1,0 +1,1 @@
+"""What each primitive is and computes."""

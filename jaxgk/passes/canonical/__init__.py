@@ -1,0 +1,1 @@
+"""Passes that put a program in the form that fuses."""

@@ -1,0 +1,239 @@
+"""Flattens calls, and puts equations in the form in which equal values are seen to be equal."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgk.graph.inline import Inliner, is_identity
+from jaxgk.graph.program import (
+    Atom,
+    Program,
+    fingerprint,
+    producers,
+    shape,
+    size,
+    splice_call,
+    trace,
+    trace_cached,
+    users,
+    variables,
+)
+from jaxgk.loops.expr import DTYPES, F32, HALVES
+from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_collides, updates_of
+from jaxgk.ops.elementwise import ELEMENTWISE
+from jaxgk.ops.rules import RULES
+from jaxgk.passes.canonical.expansions import expansion
+from jaxgk.passes.context import Context
+from jaxgk.planning import materialize
+
+_SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+_NEUTRAL = {"add": 0, "add_any": 0, "sub": 0, "mul": 1, "div": 1}
+_SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
+
+
+def _reshaped(x: jax.Array, to: tuple[int, ...]) -> jax.Array:
+    return lax.reshape(x, to)
+
+
+def _only_moves_unit_axes(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "reshape":
+        return eqn.params["dimensions"] is None
+    if name == "transpose":
+        moved = [d for d in eqn.params["permutation"] if shape(eqn.invars[0])[d] != 1]
+        return moved == sorted(moved)
+    is_reduction = name in REDUCTIONS and name != "dot_general" and name not in ARG_REDUCTIONS
+    if not (is_reduction or name in ("squeeze", "broadcast_in_dim", "slice")):
+        return False
+    return size(eqn.invars[0]) == size(eqn.outvars[0]) > 0 and not isinstance(eqn.invars[0], Literal)
+
+
+def _sums_in_half_precision(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if eqn.outvars[0].aval.dtype not in HALVES or name not in ("reduce_sum", "scatter-add", "scatter-sub"):
+        return False
+    return name == "reduce_sum" or not (never_collides(eqn) or math.prod(shape(eqn.invars[1])[:-1]) == 1)
+
+
+def _widened(*args: Any) -> jax.Array:
+    """XLA would round a half-precision sum at every term, and it would soon stop growing."""
+    first, *rest, name, params = args
+    if name == "reduce_sum":
+        return lax.reduce_sum(first.astype(F32), **dict(params)).astype(first.dtype)
+    scatter = lax.scatter_add if name == "scatter-add" else lax.scatter_sub
+    return scatter(first.astype(F32), rest[0], rest[1].astype(F32), **dict(params)).astype(first.dtype)
+
+
+class _Simplifier(Inliner):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+        self._made: dict[Var, JaxprEqn] = {}
+        self._known: dict[Any, Sequence[Atom]] = {}
+
+    def add(self, eqn: JaxprEqn, original: JaxprEqn | None = None) -> Sequence[Atom]:
+        name = eqn.primitive.name
+        if name not in _SHAREABLE:
+            return self._other(eqn)
+        if not all(atom.aval.dtype in DTYPES for atom in (*eqn.invars, *eqn.outvars)):
+            return self._shared(eqn)
+        if name == "concatenate" and size(eqn.outvars[0]):  # as in a roll by nothing
+            eqn = eqn.replace(invars=[atom for atom in eqn.invars if size(atom)])
+            if len(eqn.invars) == 1:
+                return eqn.invars
+        if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
+            return eqn.invars
+        if name in _NEUTRAL and (same := self._unchanged(eqn)):
+            return same
+        if name == "dot_general":
+            eqn = self._through_transpose(self._through_transpose(eqn, 0), 1)
+        if _only_moves_unit_axes(eqn):
+            return self._reshape(eqn)
+        if _sums_in_half_precision(eqn):
+            params = tuple(item for item in eqn.params.items() if item[0] in _SUM_PARAMS)
+            return self.inline(
+                trace_cached(_widened, tuple(atom.aval for atom in eqn.invars), name, params), eqn.invars, eqn
+            )
+        if name == "convert_element_type" and isinstance(eqn.invars[0], Literal) and eqn.invars[0].val == 0:
+            aval = eqn.outvars[0].aval  # so that an array of zeros is still seen to be one
+            return [Literal(np.asarray(eqn.invars[0].val).astype(aval.dtype)[()], aval)]
+        return (name in ELEMENTWISE and self._before_its_view(eqn)) or self._shared(eqn)
+
+    def _other(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        name = eqn.primitive.name
+        if is_identity(eqn):
+            return eqn.invars
+        meaning = expansion(eqn, self.context)
+        if meaning is None:
+            return super().add(eqn, eqn)
+        with eqn.ctx.manager:
+            piece = trace(functools.partial(meaning, **eqn.params), (atom.aval for atom in eqn.invars))
+        got, wanted = ([(a.aval.shape, a.aval.dtype.name) for a in atoms] for atoms in (piece.outputs, eqn.outvars))
+        if got != wanted:
+            raise TypeError(f"The function registered for {name} returns {got}, but the primitive returns {wanted}.")
+        return self.inline(piece, eqn.invars, eqn)
+
+    def _shared(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        outvars = self._known.setdefault(fingerprint(eqn), eqn.outvars)
+        if outvars is eqn.outvars:
+            self.eqns.append(eqn)
+            self._made.update(dict.fromkeys(outvars, eqn))
+        return outvars
+
+    def _view(self, atom: Atom, names: tuple[str, ...]) -> JaxprEqn | None:
+        eqn = None if isinstance(atom, Literal) else self._made.get(atom)
+        return (
+            eqn
+            if eqn and eqn.primitive.name in names and (eqn.primitive.name != "reshape" or _only_moves_unit_axes(eqn))
+            else None
+        )
+
+    def _unchanged(self, eqn: JaxprEqn) -> list[Atom]:
+        """The operand that `x + 0` or `x * 1` is, as it is to XLA. Around an update in a loop, it would be a copy."""
+        name, result = eqn.primitive.name, eqn.outvars[0]
+        for same, other in (eqn.invars, eqn.invars[::-1])[: 1 if name in ("sub", "div") else 2]:
+            fill = materialize.fill_value(other, self._made)
+            if fill is not None and fill.val == _NEUTRAL[name] and same.aval == result.aval:
+                return [same]
+        return []
+
+    def _through_transpose(self, product: JaxprEqn, side: int) -> JaxprEqn:
+        """`a.T @ b` as a product of `a` itself, whose order in memory the loops can then follow."""
+        transpose = self._view(product.invars[side], ("transpose",))
+        if transpose is None:
+            return product
+        order, numbers = transpose.params["permutation"], [list(pair) for pair in product.params["dimension_numbers"]]
+        free = [source for d, source in enumerate(order) if all(d not in pair[side] for pair in numbers)]
+        if free != sorted(free):
+            return product
+        for pair in numbers:
+            pair[side] = tuple(order[d] for d in pair[side])
+        invars = [transpose.invars[0] if n == side else atom for n, atom in enumerate(product.invars)]
+        return product.replace(invars=invars, params=product.params | {"dimension_numbers": tuple(map(tuple, numbers))})
+
+    def _reshape(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        earlier = self._view(eqn.invars[0], ("reshape", "squeeze", "broadcast_in_dim"))
+        earlier = earlier if earlier and _only_moves_unit_axes(earlier) else None
+        source, result = (earlier or eqn).invars[0], eqn.outvars[0]
+        if shape(source) == shape(result):
+            return [source]
+        if earlier and eqn.primitive.name == "reshape":
+            eqn = eqn.replace(invars=[source])
+        elif earlier or (eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim")):
+            (eqn,) = splice_call(_reshaped, [source], result, eqn, shape(result))
+        # The user's own spelling is kept, since the operation tables go by it, but all spellings share one result.
+        return self._known.setdefault((source if isinstance(source, Var) else result, shape(result)), self._shared(eqn))
+
+    def _before_its_view(self, eqn: JaxprEqn) -> Sequence[Atom] | None:
+        """f(broadcast(x), broadcast(y)) is broadcast(f(x, y)), and the same for reshapes."""
+        views = [self._view(atom, ("reshape", "broadcast_in_dim")) for atom in eqn.invars if shape(atom)]
+        first, result = views[0] if views else None, eqn.outvars[0]
+        if first is None or any(
+            view is None or view.params != first.params or shape(view.invars[0]) != shape(first.invars[0])
+            for view in views
+        ):
+            return None
+        if eqn.primitive.name == "bitcast_convert_type" or shape(first.outvars[0]) != shape(result):
+            return None
+        operands = [self._made[atom].invars[0] if shape(atom) else atom for atom in eqn.invars]
+        small = Var(jax.core.ShapedArray(shape(first.invars[0]), result.aval.dtype, result.aval.weak_type))
+        computed = self.add(eqn.replace(invars=operands, outvars=[small]))
+        return self.add(first.replace(invars=list(computed), outvars=[result], source_info=eqn.source_info))
+
+
+def _scatter_into_addend(program: Program) -> Program:
+    """`y + scatter_add(zeros, few)` is `scatter_add(y, few)`, which needs no array of zeros."""
+    made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
+
+    def changed(eqn: JaxprEqn) -> JaxprEqn:
+        for addend, total in (eqn.invars, eqn.invars[::-1]) if eqn.primitive.name == "add_any" else ():
+            scatter = None if isinstance(total, Literal) else made.get(total)
+            if (
+                scatter
+                and scatter.primitive.name == "scatter-add"
+                and len(readers[total]) == 1
+                and total not in results
+            ):
+                fill = materialize.fill_value(scatter.invars[0], made)
+                # With many updates, the wait for y would cost a second sweep over what they are made from.
+                if fill is not None and fill.val == 0 and 4 * size(updates_of(scatter)) <= size(total):
+                    return scatter.replace(invars=[addend, *scatter.invars[1:]], outvars=eqn.outvars)
+        return eqn
+
+    return program.with_eqns(map(changed, program.eqns))
+
+
+def _swapped(product: JaxprEqn, transpose: JaxprEqn) -> JaxprEqn | None:
+    """The product with its operands exchanged, if that is what the transpose of its result gives."""
+    contracted, batch = product.params["dimension_numbers"]
+    shared, rows = len(batch[0]), len(shape(product.invars[0])) - len(contracted[0])
+    order = (*range(shared), *range(rows, len(shape(product.outvars[0]))), *range(shared, rows))
+    precision = product.params["precision"]
+    if order != tuple(transpose.params["permutation"]) or not (precision is None or isinstance(precision, tuple)):
+        return None
+    params = {"dimension_numbers": (contracted[::-1], batch[::-1]), "precision": precision and precision[::-1]}
+    params |= {"out_sharding": None}
+    return product.replace(invars=product.invars[::-1], outvars=transpose.outvars, params=product.params | params)
+
+
+def _without_transposed_products(program: Program) -> Program:
+    """The gradient of a weight comes as `transpose(dot(a, b))`, which is `dot(b, a)`."""
+    made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
+
+    def changed(eqn: JaxprEqn) -> JaxprEqn:
+        for var in variables(eqn.invars) if eqn.primitive.name == "transpose" else ():
+            if var in made and made[var].primitive.name == "dot_general" and len(readers[var]) == 1:
+                return (var not in results and _swapped(made[var], eqn)) or eqn
+        return eqn
+
+    return program.with_eqns(map(changed, program.eqns))
+
+
+def simplify(program: Program, context: Context) -> Program:
+    return _without_transposed_products(_scatter_into_addend(_Simplifier(context).flattened(program))).pruned()

@@ -1,0 +1,1 @@
+"""Passes that work across the boundaries of loops and branches."""

@@ -1,0 +1,1 @@
+"""From a cluster's equations to a kernel's plan."""

@@ -1,0 +1,130 @@
+"""Products of whole numbers, which are exact in any order."""
+
+import os
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgk
+from jaxgk.backends.cpu import call, host
+from jaxgk.backends.cpu.schedule import blocking
+from tests.backends.guard_pages import run_against_guard_pages
+from tests.helpers import assert_close, names, rewritten, runnable_hosts, spec, whole
+
+SEEDS = range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 10)
+AFTER = [
+    lambda xp, y, c: y,
+    lambda xp, y, c: c + y,
+    lambda xp, y, c: (xp.maximum(y + c[..., :1], 0), y),
+    lambda xp, y, c: (y * c).T,
+    lambda xp, y, c: (y.T.reshape(-1) * 2, c.T.reshape(-1) * 3),
+    lambda xp, y, c: y[::-1] + y,
+    lambda xp, y, c: (y * c).sum(0),
+]
+
+
+def run_guarded(seed, function, *args):
+    """On any processor, with chunks short enough for small sizes to have many."""
+    processor = runnable_hosts()[seed % len(runnable_hosts())]
+    with (
+        jax.enable_x64(True),
+        mock.patch.object(call, "call", run_against_guard_pages if seed % 2 else call.call),
+        mock.patch.object(host, "current", lambda: processor),
+        mock.patch.multiple(blocking, **{"TERMS": 20, "TASK": 500, "LEAST_SPLIT": 8} if seed % 3 else {"TERMS": 256}),
+    ):
+        with mock.patch.object(call, "run_product", wraps=call.run_product) as run_product:
+            results = jaxgk.optimize(function, backend="kernels")(*args)
+        assert run_product.called
+        return results
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_contraction(seed):
+    rng = np.random.default_rng(seed)
+    sizes = {axis: int(rng.choice([9, 16, 21, 64, 70, 133])) for axis in "mnk"}
+    sizes |= {axis: int(rng.choice([1, 1, 2, 3])) for axis in "bMNK"}
+    left, right, out = ("".join(rng.permutation(list(axes))) for axes in ("bmMkK", "bnNkK", "bmMnN"))
+    dtype, after = rng.choice(["float32", "float32", "float64"]), AFTER[rng.integers(len(AFTER))]
+    a, b, c = (whole(*(sizes[x] for x in axes), dtype=dtype, seed=len(axes)) for axes in (left, right, out))
+
+    def function(xp, a, b, c):
+        flipped = a.T.reshape(a.shape[::-1]).T
+        return after(xp, xp.einsum(f"{left},{right}->{out}", flipped, b[1:], optimize=True), c * 1)
+
+    args = a, np.concatenate([b[:1], b]).astype("int8" if seed % 5 == 0 else dtype), c
+    assert_close(run_guarded(seed, lambda *args: function(jnp, *args), *args), function(np, *args), 0)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_random_convolution_and_its_gradient(seed):
+    rng = np.random.default_rng(seed)
+    rank = int(rng.integers(1, 3))
+    spatial = "HW"[:rank]
+    layouts = (f"N{spatial}C", f"{spatial}IO") if seed % 4 else (f"NC{spatial}", f"OI{spatial}")
+    layouts += layouts[:1]
+    sizes = dict(zip("NHWCO", map(int, rng.choice([1, 3, 5, 8, 17], 5) + np.array([0, 5, 5, 0, 0])), strict=True))
+    taps = sizes | {"I": sizes["C"]} | {axis: int(rng.integers(1, 4)) for axis in spatial}
+    groups = int(rng.choice([1, 1, 2, 3]))
+    sizes["C"], taps["O"] = sizes["C"] * groups, (taps["O"] + 1) * groups
+    image, weights = whole(*(sizes[x] for x in layouts[0])), whole(*(taps[x] for x in layouts[1]))
+    strides, spread, dilation = (tuple(rng.choice([1, 1, 2], rank).tolist()) for _ in range(3))
+    padding = [(int(rng.integers(-1, 3)), int(rng.integers(0, 3))) for _ in spatial]
+
+    def function(image, weights):
+        result, back = jax.vjp(
+            lambda x, w: lax.conv_general_dilated(x, w, strides, padding, spread, dilation, layouts, groups),
+            image,
+            weights,
+        )
+        return jax.nn.relu(result + 1), back(jnp.sign(result))
+
+    with jax.enable_x64(True):
+        expected = function(image.astype(np.float64), weights.astype(np.float64))
+    assert_close(run_guarded(seed // 2, function, image, weights), expected, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_accumulates_wide(dtype):
+    a, b = np.ones((16, 4096), dtype), np.ones((4096, 16), dtype)
+    report = rewritten(lambda xp, a, b: a @ b, a, b, tolerance=0)
+    assert [kernel.backend for kernel in report.kernels] == ["cpu"]
+
+
+def test_views_and_the_map_are_in_the_kernel():
+    def layer(xp, x, weight, bias):
+        return xp.maximum(x.transpose(1, 0, 2).reshape(200, 96) @ weight.T + bias, 0)
+
+    report = rewritten(layer, whole(3, 200, 32), whole(80, 96), whole(80), backend="auto")
+    assert names(report) == ["kernel"]
+    assert {"transpose", "dot_general", "max"} <= set(report.kernels[0].primitives)
+
+
+def test_sum_in_a_loop_is_accumulated_in_place():
+    def total(xs):
+        return lax.scan(lambda total, x: (total + x.T @ x[:, :300], None), jnp.zeros((1000, 300)), xs)[0]
+
+    xs = whole(4, 40, 1000)
+    compiled = jaxgk.optimize(total).lower(xs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1000 * 300 * 4 // 2
+    assert_close(compiled(xs), np.einsum("sij,sik->jk", xs, xs[..., :300]), 0)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "options", "words"),
+    [
+        (((20, 20), (20, 20)), "float32", {}, "too small"),
+        (((1024, 1024), (1024, 1024)), "float32", {}, "large product"),
+        (((256, 64), (64, 256)), "bfloat16", {}, "bfloat16"),
+        (((256, 64), (64, 256)), "int32", {}, "integers"),
+        (((256, 64), (64, 256)), "float32", {"backend": "xla"}, "xla"),
+        (((256, 64), (64, 256)), "float32", {"disable_cluster_ops": "dot_general"}, "disable_cluster_ops"),
+        (((256, 64), (64, 256)), "float32", {"target": "gpu"}, "full matrix product"),
+    ],
+)
+def test_what_xla_keeps(shapes, dtype, options, words):
+    (left,) = jaxgk.explain(jnp.dot, **options)(*(spec(*shape, dtype=dtype) for shape in shapes)).left_to_xla
+    assert words in left.reason
