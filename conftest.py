@@ -1,9 +1,18 @@
 import importlib.util
 import os
 import shutil
+from unittest import mock
+
+import pytest
 
 os.environ.setdefault("MPLBACKEND", "agg")
 
 # With the CUDA plugin installed only to compile, JAX must not look for a GPU.
 if importlib.util.find_spec("jax_cuda13_plugin") and not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_passes():
+    with mock.patch("jaxgk.passes.pipeline.is_verifying", lambda: True):
+        yield

@@ -5,7 +5,6 @@ large sum. The other is for the arithmetic, at the speed of a large matrix produ
 function as one operation, and one trip through each while loop.
 """
 
-import functools
 import math
 import pkgutil
 
@@ -16,11 +15,11 @@ from jax.extend.core import jaxprs_in_params
 
 import jaxgk
 from benchmarks.suites import SUITES, load
-from jaxgk.graph.program import nbytes, size
 from jaxgk.ops import accumulations
-from jaxgk.ops.elementwise import ELEMENTWISE
+from jaxgk.ops.atoms import nbytes, size
+from jaxgk.ops.table import ELEMENTWISE
 from jaxgk.planning import matmul
-from jaxgk.report.timing import fastest, finished
+from jaxgk.report.timing import fastest, of_call
 
 
 def operations(jaxpr):
@@ -40,7 +39,7 @@ def operations(jaxpr):
 
 
 def rate(amount, function, *args):
-    return amount / fastest([functools.partial(finished, jaxgk.optimize(function), args, {})], 2)[0]
+    return amount / fastest([of_call(jaxgk.optimize(function), *args)], 2)[0]
 
 
 def main(_):

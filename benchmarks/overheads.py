@@ -13,7 +13,7 @@ from absl import app
 import jaxgk
 from benchmarks.suites import load
 from jaxgk.report.memory import settled_bytes
-from jaxgk.report.timing import fastest, finished, timed
+from jaxgk.report.timing import fastest, of_call, timed
 
 WRAPPERS = {"jit": jax.jit, "jaxgk": jaxgk.optimize}
 COMPUTE_BOUND = (
@@ -33,7 +33,7 @@ def microseconds_for_a_call():
     x = jnp.ones(16)
     wrappers = WRAPPERS | {"jaxgk with a kernel": functools.partial(jaxgk.optimize, backend="kernels")}
     functions = [wrap(lambda x: x * 2 + 1) for wrap in wrappers.values()]
-    batches = [lambda f=f: [f(x).block_until_ready() for _ in range(1000)] for f in functions]
+    batches = [of_call(lambda f: [f(x).block_until_ready() for _ in range(1000)][-1], f) for f in functions]
     return {name: round(seconds * 1e3, 2) for name, seconds in zip(wrappers, fastest(batches, 3), strict=True)}
 
 
@@ -46,7 +46,7 @@ def seconds_to_compile(wrapper, layers):
 def seconds_on(cores, suite, name):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     function, args = load(suite, name)
-    return fastest([functools.partial(finished, jaxgk.optimize(function), args, {})], 4)[0]
+    return fastest([of_call(jaxgk.optimize(function), *args)], 4)[0]
 
 
 def growth_over_dropped_compilations(wrapper):

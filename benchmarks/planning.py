@@ -11,7 +11,8 @@ from tabulate import tabulate
 from jaxgk.graph.program import Program
 from jaxgk.options import Options
 from jaxgk.passes import pipeline
-from jaxgk.staging.lowering import context_for
+from jaxgk.passes.context import Strategy
+from jaxgk.staging.door import context_for
 
 SIZES = flags.DEFINE_list("sizes", ["10000", "100000"], "Numbers of equations.")
 ONLY = flags.DEFINE_list("only", None, "Names of graphs.")
@@ -55,7 +56,7 @@ def seconds(graph, count):
     """Of the passes alone. JAX's own tracing is not counted."""
     jaxpr = jax.make_jaxpr(graph, static_argnums=1)(jax.ShapeDtypeStruct((512, 512), jnp.float32), count)
     start = time.perf_counter()
-    pipeline.run(Program.of(jaxpr), context_for(Options(), "cpu"), graph.__name__)
+    pipeline.planner(Program.of(jaxpr), context_for(Options(), "cpu"))(Strategy())
     return time.perf_counter() - start
 
 

@@ -3,7 +3,6 @@
 An operation's arguments are named by their dimensions. Those whose names start with `i_` are indices below `n`.
 """
 
-import functools
 import inspect
 import math
 import statistics
@@ -16,7 +15,7 @@ from jax import lax, nn
 
 import jaxgk
 from benchmarks.sweep import LEAST, gradient, ratio_of
-from jaxgk.report.timing import finished
+from jaxgk.report.timing import of_call
 
 
 def _convolve(image, weights, stride=1):
@@ -104,7 +103,7 @@ def main(_):
     chosen, speeds = flags.FLAGS, []
     for seed in range(chosen.first, chosen.first + chosen.count):
         description, function, args = draw(seed, chosen.dtype)
-        speeds.append(ratio_of([functools.partial(finished, w(function), args, {}) for w in (jax.jit, jaxgk.optimize)]))
+        speeds.append(ratio_of([of_call(w(function), *args) for w in (jax.jit, jaxgk.optimize)]))
         if speeds[-1] < LEAST:
             print(f"{speeds[-1]:.2f} seed {seed}: {description}", flush=True)
         jax.clear_caches()

@@ -1,6 +1,5 @@
 """Looks for losses to `jax.jit`, over scales, types and transformations: `python -m benchmarks.sweep --scales 0.1`."""
 
-import functools
 import itertools
 import multiprocessing
 import pkgutil
@@ -15,7 +14,7 @@ from absl import app, flags
 
 import jaxgk
 from benchmarks.suites import SUITES, load
-from jaxgk.report.timing import fastest, finished
+from jaxgk.report.timing import fastest, of_call
 
 LEAST = 0.95
 
@@ -46,10 +45,10 @@ UNDER = {
 
 def ratio_of(calls):
     """The time of the first call over that of the second. The machine may be shared, so a loss has to last."""
-    for call in calls:
-        call()
+    for timer in calls:
+        timer.call()
     theirs, ours = fastest(calls, 0.1)
-    theirs, ours = map(min, (theirs, ours), fastest(calls, 1.5)) if theirs < LEAST * ours else (theirs, ours)
+    theirs, ours = fastest(calls, 1.5) if theirs < LEAST * ours else (theirs, ours)
     return theirs / ours
 
 
@@ -66,7 +65,7 @@ def speed(suite, name, scale, dtype, under):
             return None
         if needed > psutil.virtual_memory().available / 3:
             return None
-        return ratio_of([functools.partial(finished, call, args, {}) for call in (theirs, ours)])
+        return ratio_of([of_call(call, *args) for call in (theirs, ours)])
 
 
 def main(_):

@@ -1,8 +1,8 @@
 """A drop-in for `jax.jit` that fuses programs into generated kernels."""
 
 from jaxgk.api import keep, optimize, register
-from jaxgk.passes.memory.plan import MemoryLimitError
 from jaxgk.report.compare import compare
 from jaxgk.report.explain import explain
+from jaxgk.staging.limits import MemoryLimitError
 
 __all__ = ["MemoryLimitError", "compare", "explain", "keep", "optimize", "register"]

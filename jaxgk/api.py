@@ -2,23 +2,36 @@
 
 import functools
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jaxgk import options
-from jaxgk.graph import compat
 from jaxgk.graph.kernel import keep_p
 from jaxgk.ops import registry
-from jaxgk.staging import lowering, primitive, transformations  # noqa: F401 (they register the primitive's rules)
+from jaxgk.staging import lowering, transformations  # noqa: F401 (they register the primitive's rules)
+from jaxgk.staging.tracing import staging_function
 
 Tree = TypeVar("Tree")
 _NOT_GIVEN: Any = object()
 # JAX is to give equations the lines of the user's code, and never ours.
 source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
+
+
+class _Made(NamedTuple):
+    identity: int  # of the optimized function, since decorators copy attributes
+    function: Callable[..., Any]
+    keywords: dict[str, Any]
+
+
+def unwrapped(function: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """If a function is an optimized one: what that was made of, and with its keywords under the given ones."""
+    made = getattr(function, "_jaxgk", None)
+    is_ours = isinstance(made, _Made) and made.identity == id(function)
+    return (made.function, made.keywords | keywords) if made and is_ours else (function, keywords)
 
 
 def check_function(caller: str, function: Any) -> None:
@@ -29,8 +42,8 @@ def check_function(caller: str, function: Any) -> None:
         )
 
 
-def name_of(function: Any) -> str:
-    return getattr(getattr(function, "func", function), "__name__", "function")
+def _hashable(names: Any) -> Any:
+    return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else names
 
 
 @overload
@@ -58,16 +71,11 @@ def optimize(function: Any = _NOT_GIVEN, /, **keywords: Any) -> Any:
     if function is _NOT_GIVEN:
         return functools.partial(optimize, **keywords)
     check_function("optimize", function)
-    # Tracing through a jit of its own gives the function the same arguments, and its errors the same words.
-    inner = jax.jit(function, **{key: for_jit[key] for key in ("static_argnums", "static_argnames") if key in for_jit})
-
-    @functools.wraps(function, updated=())
-    def outer(*args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit or not compat.is_tracing():  # the latter when debug_nans runs it again
-            return inner(*args, **kwargs)
-        return primitive.staged(lambda: inner(*args, **kwargs), ours, name_of(function))
-
-    return jax.jit(outer, **for_jit)
+    static = tuple((key, _hashable(for_jit[key])) for key in ("static_argnums", "static_argnames") if key in for_jit)
+    jitted: Any = jax.jit(staging_function(function, ours, static), **for_jit)
+    vars(jitted).update(getattr(function, "__dict__", {}) | vars(jitted))
+    jitted.__wrapped__, jitted._jaxgk = function, _Made(id(jitted), function, keywords)
+    return jitted
 
 
 def keep(values: Tree) -> Tree:

@@ -46,9 +46,15 @@ class Options:
     def has_thresholds(self) -> bool:
         return self.recompute_increment_threshold is not None or self.recompute_peak_threshold is not None
 
+    @property
+    def _changed(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
+
+    def overridden_by(self, inner: "Options") -> "Options":
+        return dataclasses.replace(self, **inner._changed)
+
     def __repr__(self) -> str:
-        changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
-        return f"Options({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+        return f"Options({', '.join(f'{name}={value!r}' for name, value in self._changed.items())})"
 
 
 def _suggestion(word: Any, allowed: Iterable[str]) -> str:

@@ -1,5 +1,7 @@
 """What the tests share."""
 
+from unittest import mock
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 import jaxgk
 from jaxgk.backends.cpu import host
 from jaxgk.graph.program import Program, evaluate, nested
+from jaxgk.planning.targets import TARGETS
 
 
 def spec(*shape, dtype="float32"):
@@ -95,3 +98,8 @@ def runnable_hosts():
         return [here]
     base = "+avx,+fma,+f16c"
     return [here, here, host.Host(here.triple, "x86-64", f"{base},+avx2"), host.Host(here.triple, "x86-64", base)]
+
+
+def machine(target="cpu", **changes):
+    """A context in which a target has other constants, so that small programs take the paths of large ones."""
+    return mock.patch.dict(TARGETS, {target: TARGETS[target].replace(**changes)})

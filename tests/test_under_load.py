@@ -14,7 +14,7 @@ CASES = {
     "exit with work in flight": "results = [function(x) for _ in range(300)]\nprint('done')",
     "interrupt while compiling": """
 import signal
-from jaxgk.backends.cpu.compiler import Compilation
+from jaxgk.backends.cpu.runtime.compiler import Compilation
 jaxgk.optimize(lambda x: x.sum(0))(x)
 compile_ = Compilation.object_code
 Compilation.object_code = lambda *args: signal.raise_signal(signal.SIGINT)

@@ -2,100 +2,67 @@
 
 import functools
 import itertools
-from collections import Counter
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
+from jaxgk import compat
 from jaxgk.backends import xla
 from jaxgk.backends.cpu import call as cpu
-from jaxgk.backends.cpu import host
 from jaxgk.backends.gpu import call as gpu
 from jaxgk.backends.tpu import call as tpu
-from jaxgk.graph import compat, liveness
 from jaxgk.graph.barriers import unfilled_p
 from jaxgk.graph.kernel import Kernel, is_kernel
-from jaxgk.graph.program import Program, carries, map_bodies, nbytes, splice, trace
+from jaxgk.graph.program import Program, map_bodies, splice, trace
+from jaxgk.ops.atoms import nbytes
 from jaxgk.options import Options
-from jaxgk.planning import cost, sweeps
 from jaxgk.planning.targets import TARGETS
 
-_ACCELERATORS: dict[str, Any] = {"gpu": gpu, "tpu": tpu}
+# Each has `device_refusal()`, `refusal(sweep, options)` and `run(plan, arrays, types, waited, options)`.
+BACKENDS: dict[str, Any] = {"cpu": cpu, "gpu": gpu, "tpu": tpu}
 
 
-def device_refusal(target: str) -> str | None:
-    """Why no kernels can be generated for a kind of device."""
-    return host.refusal() if target == "cpu" else gpu.device_refusal() if target == "gpu" else None
+def _run(kernel: Kernel, options: Options, *args: Any) -> list[Any]:
+    assert kernel.plan
+    arrays = {kernel.buffers[var]: arg for var, arg in zip(kernel.inputs, args, strict=False) if var in kernel.buffers}
+    types = {kernel.buffers[var]: var.aval for var in kernel.outputs}
+    results = BACKENDS[kernel.backend].run(kernel.plan, arrays, types, args[len(kernel.inputs) :], options)
+    return [results[buffer].reshape(aval.shape) for buffer, aval in types.items()]
 
 
-def sweep_refusal(target: str, options: Options, sweep: sweeps.Sweep) -> str | None:
-    """Why a back end has no kernel for a sweep. The CPU's has one for each."""
-    return _ACCELERATORS[target].refusal(sweep, options) if target in _ACCELERATORS else None
+class _Expander:
+    def __init__(self, options: Options) -> None:
+        self.options, self._numbers = options, itertools.count(1)
+        self._known: dict[Any, Any] = {}  # the layers of a deep network have the same kernels
+        target = str(options.target)
+        is_native = options.backend != "xla" and not BACKENDS[target].device_refusal()
+        self._allocated = TARGETS[target].cache_bytes // 2 if is_native and TARGETS[target].manages_memory else None
 
+    def _kernel(self, eqn: JaxprEqn) -> JaxprEqn:
+        kernel, avals = Kernel.of(eqn), [[var.aval for var in side] for side in (eqn.invars, eqn.outvars)]
+        if not kernel.plan:
+            jaxpr = xla.program(kernel, next(self._numbers), self.options).to_jaxpr()
+            return eqn.replace(params={"jaxpr": jaxpr})
+        key = kernel.plan, *(kernel.buffers.get(var) for var in (*kernel.inputs, *kernel.outputs)), *avals[0], *avals[1]
+        if key not in self._known:
+            self._known[key] = trace(functools.partial(_run, kernel, self.options), *avals).to_jaxpr()
+        return eqn.replace(params={"jaxpr": self._known[key]}, effects=self._known[key].effects)
 
-def _run(whole: Kernel, number: int, reusable: list[tuple[Var, Var]], options: Options, *args: Any) -> list[Any]:
-    values, kernel = dict(zip(whole.inputs, args, strict=True)), whole.clearing_its_own()
-    if kernel.is_product:
-        return cpu.run_product(kernel, values, reusable)
-    plan = None if kernel.backend == "xla" else sweeps.plan(kernel.eqns, kernel.outputs, TARGETS[kernel.backend])
-    # Recomputation may have added to a kernel since its back end accepted it.
-    if plan is None or any(sweep_refusal(kernel.backend, options, sweep) for sweep in plan.sweeps):
-        return xla.run(kernel, number, options, [values[var] for var in kernel.inputs])
-    buffer = plan.definer.buffer
-    arrays = {buffer(var): values[var] for var in kernel.inputs}
-    arrays |= {buffer(result): values[operand] for operand, result, fill in whole.accumulators if fill is not None}
-    pairs = [(buffer(a), buffer(b)) for a, b in reusable if a in kernel.inputs]
-    readers = Counter(source for sweep in plan.sweeps for source in sweep.inputs)
-    for sweep in plan.sweeps:
-        avals = [plan.definer.variables[output].aval for output in sweep.outputs]
-        if kernel.backend == "cpu":
-            own = [(a, b) for a, b in pairs if readers[a] == 1 and a in sweep.inputs and b in sweep.outputs]
-            results = cpu.run(sweep, arrays, avals, own)
-        else:
-            results = _ACCELERATORS[kernel.backend].run(sweep, arrays, options)
-        arrays |= {b: result.reshape(aval.shape) for b, result, aval in zip(sweep.outputs, results, avals, strict=True)}
-    return [arrays[buffer(var)] for var in kernel.outputs]
+    def _expanded(self, eqn: JaxprEqn) -> list[JaxprEqn]:
+        if is_kernel(eqn):
+            return [self._kernel(eqn)]
+        if eqn.primitive is unfilled_p and self._allocated and nbytes(eqn.outvars[0]) >= self._allocated:
+            result, waited = eqn.outvars[0].aval, eqn.invars[1:]
+            piece = trace(functools.partial(cpu.allocate, result), (atom.aval for atom in waited), [result])
+            return splice(piece, waited, eqn.outvars, eqn)
+        return [eqn]
+
+    def visit(self, program: Program, _: JaxprEqn | None = None) -> Program:
+        if not compat.has_only_arrays(program.inputs, program.eqns):
+            return program
+        return map_bodies(program.with_eqns(new for eqn in program.eqns for new in self._expanded(eqn)), self.visit)
 
 
 def expand(program: Program, options: Options) -> Program:
     """The program with each kernel's sub-jaxpr replaced by the calls that run it."""
-    numbers = itertools.count(1)
-    can_allocate = options.target == "cpu" and options.backend != "xla" and not host.refusal()
-    known: dict[Any, Any] = {}  # the layers of a deep network have the same kernels
-
-    def expanded(eqn: JaxprEqn, reusable: list[tuple[Var, Var]]) -> JaxprEqn:
-        kernel = Kernel.of(eqn)
-        number = next(numbers) if kernel.backend == "xla" and kernel.recomputed else 0
-        key = kernel.structure(), number, tuple((eqn.invars.index(a), eqn.outvars.index(b)) for a, b in reusable)
-        if key not in known:
-            known[key] = trace(
-                functools.partial(_run, kernel, number, reusable, options), (var.aval for var in eqn.invars)
-            ).to_jaxpr()
-        return eqn.replace(params={"jaxpr": known[key]}, effects=known[key].effects)
-
-    def allocated(eqn: JaxprEqn) -> list[JaxprEqn]:
-        allocate = functools.partial(cpu.allocate, eqn.outvars[0].aval)
-        return splice(trace(allocate, (atom.aval for atom in eqn.invars[1:])), eqn.invars[1:], eqn.outvars, eqn)
-
-    def visit(body: Program, owned: dict[Var, Any]) -> Program:
-        """`owned` has the inputs that the body may overwrite, each with its next value if it is a carry."""
-        free = dict(zip(map(id, body.eqns), liveness.dying(body, owned), strict=True))
-
-        def visit_inner(inner: Program, holder: JaxprEqn) -> Program:
-            if not compat.has_only_arrays(inner.inputs, inner.eqns):
-                return inner
-            if holder.primitive.name != "cond":
-                return visit(inner, carries(holder, inner))
-            passed = zip(inner.inputs, holder.invars[1:], strict=True)
-            return visit(inner, {var: None for var, atom in passed if any(atom is dead for dead in free[id(holder)])})
-
-        eqns = []
-        for eqn in body.eqns:
-            if is_kernel(eqn):
-                eqns.append(expanded(eqn, liveness.reusable(eqn, free[id(eqn)], owned)))
-            else:
-                is_large = eqn.primitive is unfilled_p and nbytes(eqn.outvars[0]) >= cost.CACHE_BYTES // 2
-                eqns += allocated(eqn) if is_large and can_allocate else [eqn]
-        return map_bodies(body.with_eqns(eqns), visit_inner)
-
-    return visit(program, {})
+    return _Expander(options).visit(program)

@@ -8,7 +8,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxgk.graph import compat
+from jaxgk import compat
+from jaxgk.graph.program import lowering_through
 
 
 def tied(value: Any, others: list[Any], salt: int) -> Any:
@@ -30,7 +31,7 @@ def _after(value: Any, *others: Any) -> Any:
 after_p = Primitive("after")
 after_p.def_impl(lambda value, *_: value)
 after_p.def_abstract_eval(lambda value, *_: value)
-mlir.register_lowering(after_p, mlir.lower_fun(_after, multiple_results=False))
+mlir.register_lowering(after_p, lowering_through(_after, multiple_results=False))
 
 
 def after(value: Any, *others: Any) -> Any:
@@ -43,7 +44,9 @@ unfilled_p.def_impl(lambda start, *_, shape: lax.broadcast(start, shape))
 unfilled_p.def_abstract_eval(lambda start, *_, shape: ShapedArray(shape, start.dtype))
 mlir.register_lowering(
     unfilled_p,
-    mlir.lower_fun(lambda start, *others, shape: lax.broadcast(_after(start, *others), shape), multiple_results=False),
+    lowering_through(
+        lambda start, *others, shape: lax.broadcast(_after(start, *others), shape), multiple_results=False
+    ),
 )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph import compat
-from jaxgk.graph.program import Atom, Program
+from jaxgk import compat
+from jaxgk.graph.program import Program
+from jaxgk.ops.atoms import Atom
 
 
 def callee(eqn: JaxprEqn) -> Program | None:
@@ -29,9 +30,7 @@ def callee(eqn: JaxprEqn) -> Program | None:
             else None
         )
     shardings = (*params["in_shardings"], *params["out_shardings"]) if name == "jit" else ()
-    is_call = (
-        name in compat.CALLS or name in ("optimized", "kernel") or (name == "remat2" and not params["differentiated"])
-    )
+    is_call = name in compat.CALLS or name == "kernel" or (name == "remat2" and not params["differentiated"])
     if not is_call or any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
         return None
     body = Program.of(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"])

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, Var, new_jaxpr_eqn, no_effects
 from jax.interpreters import ad, batching, mlir
 
-from jaxgk.graph import compat
-from jaxgk.graph.program import Program, evaluate, fingerprint, free_variables, needed_for, producers, splice_call
-from jaxgk.ops.accumulations import SCATTERS
-from jaxgk.ops.rules import VIEWS
+from jaxgk import compat
+from jaxgk.graph import origins
+from jaxgk.graph.program import Program, evaluate, fingerprint, free_variables, lowering_through, needed_for, producers
+from jaxgk.loops.index import Buffer
+from jaxgk.loops.plan import Plan
+from jaxgk.ops.table import VIEWS
 
 
 def _effects(params: dict[str, Any]) -> Any:
@@ -26,11 +28,12 @@ def _define(name: str, meaning: Any, types: Any, multiple_results: bool = True) 
     primitive.multiple_results = multiple_results
     primitive.def_impl(meaning)
     primitive.def_effectful_abstract_eval(lambda *avals, **params: (types(*avals, **params), _effects(params)))
-    mlir.register_lowering(primitive, mlir.lower_fun(meaning, multiple_results))
+    mlir.register_lowering(primitive, lowering_through(meaning, multiple_results))
     return primitive
 
 
 kernel_p = _define("kernel", lambda *args, jaxpr, **_: evaluate(jaxpr, *args), lambda *_, jaxpr, **__: jaxpr.out_avals)
+mlir.register_lowering(kernel_p, lambda ctx, *args, jaxpr, **_: compat.lower_as(jaxpr, ctx, *args))
 clear_p = _define(
     "clear",
     lambda *, buffers: [lax.full(aval.shape, fill, aval.dtype) for aval, fill in buffers],
@@ -51,16 +54,18 @@ class Kernel:
     reason: str | None = None  # why it is not a generated kernel
     is_declined: bool = False  # whether XLA is to have its equations as they were, with nothing enforced
     is_product: bool = False  # whether it is one full matrix product or convolution, and not a sweep
-    colliding: frozenset[Var] = frozenset()  # the results that several tasks write
-    in_place: frozenset[tuple[Var, Var]] = frozenset()  # the operands whose buffers could become which results
+    plan: Plan | None = None  # of a generated kernel. A pass that changes the equations has it planned again.
+    buffers: dict[Var, Buffer] = dataclasses.field(default_factory=dict)  # what the plan calls each stored value
     recomputed: frozenset[Var] = frozenset()  # the values that an earlier kernel computes too
+    fenced: frozenset[Var] = frozenset()  # those that XLA must compute as it does their copies, whatever is around
     accumulators: tuple[tuple[Var, Var, Any], ...] = ()  # an operand, the result that it becomes, and its fill
+    after: tuple[Var, ...] = ()  # values that it waits for, and does not read
 
     @staticmethod
     def of(eqn: JaxprEqn) -> Kernel:
         return eqn.params["plan"].kernel
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Var]:
         return free_variables(self.eqns)
 
@@ -73,69 +78,73 @@ class Kernel:
         """In an order that is the same for kernels of the same structure."""
         return [*self.inputs, *producers(self.eqns)]
 
+    @property
+    def aliases(self) -> dict[Var, Var]:
+        """The results that are in an operand's buffer, each with that operand."""
+        names = {self.buffers[var]: var for var in (*self.inputs, *self.outputs) if var in self.buffers}
+        planned = {names[result]: names[source] for source, result in self.plan.aliases} if self.plan else {}
+        return {result: operand for operand, result, _ in self.accumulators} | planned
+
+    def insists_on(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation of the kernel is a copy that XLA cannot merge with the others."""
+        return origins.stamp(eqn).is_copy or (eqn.outvars[0] in self.recomputed and not self.is_declined)
+
     def like(self, model: Kernel, names: dict[Var, Var]) -> Kernel:
         """The part of this kernel that `model` is of another, given ours for each of that one's variables."""
         made = producers(self.eqns)
         return model.replace(
             eqns=[made[names[eqn.outvars[0]]] for eqn in model.eqns],
             outputs=[names[var] for var in model.outputs],
-            colliding=frozenset(names[var] for var in model.colliding),
-            in_place=frozenset((names[a], names[b]) for a, b in model.in_place),
+            buffers={names[var]: buffer for var, buffer in model.buffers.items()},
         )
 
+    def renamed(self, names: dict[Var, Var]) -> Kernel:
+        if not names:
+            return self
+
+        def new(atoms: Iterable[Any]) -> list[Any]:
+            return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+        eqns = [eqn.replace(invars=new(eqn.invars), outvars=new(eqn.outvars)) for eqn in self.eqns]
+        buffers = dict(zip(new(self.buffers), self.buffers.values(), strict=True))
+        return self.replace(eqns=eqns, outputs=new(self.outputs), buffers=buffers)
+
+    @functools.cached_property
     def structure(self) -> Hashable:
         """Equal for kernels that do the same to their operands."""
         numbers = {var: number for number, var in enumerate(self.variables)}
-        eqns = tuple((*fingerprint(eqn, numbers.__getitem__), *(var.aval for var in eqn.outvars)) for eqn in self.eqns)
-        accumulators = tuple((numbers[a], numbers[b], repr(fill)) for a, b, fill in self.accumulators)
-        return (
-            self.backend,
-            self.is_product,
-            eqns,
-            tuple(v.aval for v in self.inputs),
-            tuple(map(numbers.get, self.outputs)),
-            accumulators,
+        eqns = tuple(
+            (*fingerprint(eqn, numbers.__getitem__), origins.is_written_out(eqn), *(var.aval for var in eqn.outvars))
+            for eqn in self.eqns
         )
+        return self.is_product, eqns, tuple(v.aval for v in self.inputs), tuple(map(numbers.get, self.outputs))
 
     def replace(self, **changes: Any) -> Kernel:
         return dataclasses.replace(self, **changes)
 
     def only(self, outputs: Sequence[Var]) -> Kernel:
         """What is needed for some of the results."""
-        return self.replace(eqns=Program([], self.eqns, outputs).pruned().eqns, outputs=outputs)
+        return self.replace(eqns=Program([], self.eqns, outputs).pruned().eqns, outputs=outputs, plan=None)
 
     def equation(self) -> JaxprEqn:
-        inputs, names = self.inputs, list(dict.fromkeys(self.primitives))
+        inputs, names = [*self.inputs, *self.after], list(dict.fromkeys(self.primitives))
         names = [name for name in names if name not in VIEWS and name != "dynamic_slice"] or names
         name = "_".join(names if len(names) <= 5 else [*names[:2], "etc", *names[-2:]]).replace("-", "_")
         aliases = tuple((inputs.index(operand), self.outputs.index(result)) for operand, result, _ in self.accumulators)
-        params = {"jaxpr": compat.make_jaxpr({}, inputs, self.outputs, self.eqns), "name": name, "plan": _Plan(self)}
+        params = {"jaxpr": compat.make_jaxpr({}, inputs, self.outputs, self.eqns), "name": name, "plan": _Opened(self)}
         params |= {"accumulators": aliases} if aliases else {}
         last = max(
             reversed(self.eqns), key=lambda eqn: len(eqn.source_info.name_stack)
         )  # the most telling in a profile
-        return new_jaxpr_eqn(inputs, list(self.outputs), kernel_p, params, no_effects, last.source_info, last.ctx)
-
-    def clearing_its_own(self) -> Kernel:
-        """The same kernel without its cleared operands, for a back end that starts each accumulator itself."""
-        eqns = list(self.eqns)
-        for operand, result, fill in self.accumulators:
-            made = producers(eqns)
-            if fill is None:
-                continue
-            if made[result].primitive.name in SCATTERS:
-                eqns[:0] = splice_call(_filled, [], operand, made[result], operand.aval, repr(fill), fill)
-            else:
-                reduction = made[made[result].invars[1]]
-                eqns = [e.replace(outvars=[result]) if e is reduction else e for e in eqns if e is not made[result]]
-        return self.replace(eqns=eqns, accumulators=())
+        source = origins.unstamped(last.source_info)
+        return new_jaxpr_eqn(inputs, list(self.outputs), kernel_p, params, no_effects, source, last.ctx)
 
     def sources_of(self, values: Sequence[Var]) -> list[Var]:
         """The operands that some values are computed from."""
         return free_variables(needed_for(values, producers(self.eqns), lambda _: False))
 
 
-class _Plan:
+class _Opened:
     """Carries the opened kernel in its equation, and prints as its back end."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -145,24 +154,26 @@ class _Plan:
         return self.kernel.backend
 
 
-def _filled(aval: Any, _spelling: str, fill: Any) -> jax.Array:
-    """The spelling keeps 0.0 and -0.0 apart in the cache."""
-    return lax.broadcast_in_dim_p.bind(aval.dtype.type(fill), shape=aval.shape, broadcast_dimensions=(), sharding=None)
-
-
 def is_kernel(eqn: JaxprEqn) -> bool:
     return eqn.primitive is kernel_p
 
 
+def contents(eqn: JaxprEqn) -> Sequence[JaxprEqn]:
+    """The equations inside a kernel, or else the equation itself."""
+    return Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]
+
+
 def maker(var: Var, eqn: JaxprEqn) -> JaxprEqn:
     """The equation of the user's that computes a variable of `eqn`, which may be a kernel."""
-    return producers(Kernel.of(eqn).eqns)[var] if is_kernel(eqn) else eqn
+    return producers(contents(eqn))[var]
 
 
 def clear(buffers: Sequence[tuple[Var, Any]], origin: JaxprEqn) -> JaxprEqn:
     """One equation that fills each buffer with its value."""
     params = {"buffers": tuple((var.aval, fill) for var, fill in buffers)}
-    return new_jaxpr_eqn([], [var for var, _ in buffers], clear_p, params, no_effects, origin.source_info, origin.ctx)
+    return new_jaxpr_eqn(
+        [], [var for var, _ in buffers], clear_p, params, no_effects, origins.unstamped(origin.source_info), origin.ctx
+    )
 
 
 def pruned(program: Program) -> Program:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects, primitives
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params, new_jaxpr_eqn, no_effects, primitives
+from jax.interpreters import mlir
 
-from jaxgk.graph import compat
+from jaxgk import compat
+from jaxgk.graph import origins
+from jaxgk.ops.atoms import Atom, variables
 
-Atom = Any  # a Var or a Literal
-
+_WIDE_TYPES = tuple(map(np.dtype, ("i8", "u8", "f8", "c16")))
 # The equations whose bodies get the same passes as the program around them.
 BODY_PARAMS = {
     "scan": ("jaxpr",),
@@ -24,22 +25,6 @@ BODY_PARAMS = {
     "cond": ("branches",),
     "remat2": ("jaxpr",),
 }
-
-
-def shape(atom: Atom) -> tuple[int, ...]:
-    return atom.aval.shape
-
-
-def size(atom: Atom) -> int:
-    return math.prod(atom.aval.shape)
-
-
-def nbytes(atom: Atom) -> int:
-    return size(atom) * atom.aval.dtype.itemsize
-
-
-def variables(atoms: Iterable[Atom]) -> list[Var]:
-    return [atom for atom in atoms if type(atom) is not Literal]
 
 
 def producers(eqns: Iterable[JaxprEqn]) -> dict[Var, JaxprEqn]:
@@ -96,11 +81,20 @@ class Program:
         inner = whole.jaxpr
         return Program(inner.invars, inner.eqns, inner.outvars, dict(zip(inner.constvars, whole.consts, strict=True)))
 
-    def to_jaxpr(self) -> compat.Closed:
-        return compat.make_jaxpr(self.constants, self.inputs, self.outputs, self.eqns)
+    def to_jaxpr(self, is_high: bool = False) -> compat.Closed:
+        return compat.make_jaxpr(self.constants, self.inputs, self.outputs, self.eqns, is_high)
 
     def with_eqns(self, eqns: Iterable[JaxprEqn]) -> Program:
         return dataclasses.replace(self, eqns=list(eqns))
+
+    def renamed(self, names: dict[Var, Atom]) -> Program:
+        """With other atoms read in place of some variables."""
+
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
+            return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+        eqns = [eqn.replace(invars=read(eqn.invars)) for eqn in self.eqns]
+        return Program(self.inputs, eqns, read(self.outputs), self.constants)
 
     def pruned(self, narrow: Callable[[JaxprEqn, set[Var]], JaxprEqn] = lambda eqn, _: eqn) -> Program:
         """Without dead equations. `narrow` may shrink a live one, given the variables that are live after it."""
@@ -141,6 +135,25 @@ def carries(holder: JaxprEqn, body: Program) -> dict[Var, Atom]:
     return {}
 
 
+def with_constants(loop: JaxprEqn, constants: dict[Var, Atom], body: Program) -> JaxprEqn:
+    """A loop with another body, which takes those of the `constants` that it reads in place of the old ones."""
+    places, read = loop_constants(loop), {*free_variables(body.eqns), *variables(body.outputs)}
+    passed = {var: atom for var, atom in constants.items() if var in read}
+    jaxpr = Program([*passed, *body.inputs[len(places) :]], body.eqns, body.outputs, body.constants).to_jaxpr()
+    loop = loop.replace(invars=[*loop.invars[: places.start], *passed.values(), *loop.invars[places.stop :]])
+    if loop.primitive.name == "scan":
+        return compat.with_scan_body(loop, jaxpr, len(passed), compat.scan_counts(loop)[1])
+    return loop.replace(params=loop.params | {"body_jaxpr": jaxpr, "body_nconsts": len(passed)})
+
+
+def passed_into(holder: JaxprEqn) -> list[Sequence[Atom]]:
+    """For each of an equation's bodies, the operands that are its inputs, or that those begin as or are slices of."""
+    if holder.primitive.name == "while":
+        places = loop_constants(holder)
+        return [[*holder.invars[: places.start], *holder.invars[places.stop :]], holder.invars[places.start :]]
+    return [holder.invars[holder.primitive.name == "cond" :]] * len(bodies(holder))
+
+
 def nested(program: Program) -> Iterator[Program]:
     """A program and all the bodies in it, at any depth."""
     yield program
@@ -163,10 +176,11 @@ def map_bodies(program: Program, change: Callable[[Program, JaxprEqn], Program])
         return compat.in_form_of(param, after.to_jaxpr())
 
     def visit(eqn: JaxprEqn) -> JaxprEqn:
-        names = BODY_PARAMS.get(eqn.primitive.name)
-        return (
-            eqn.replace(params=eqn.params | {name: changed(eqn.params[name], eqn) for name in names}) if names else eqn
-        )
+        new = {name: changed(eqn.params[name], eqn) for name in BODY_PARAMS.get(eqn.primitive.name, ())}
+        if all(param is eqn.params[name] for name, param in new.items()):
+            return eqn
+        gained = (jaxpr.effects & compat.INTERPRETER_EFFECTS for jaxpr in jaxprs_in_params(new))
+        return eqn.replace(params=eqn.params | new, effects=frozenset(eqn.effects).union(*gained))
 
     return program.with_eqns(map(visit, program.eqns))
 
@@ -182,24 +196,49 @@ def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(whole.jaxpr, whole.consts, *args)
 
 
-def trace(function: Callable[..., Any], avals: Iterable[Any]) -> Program:
+def call(jaxpr: Any, *args: Any) -> list[Any]:
+    """Traces a jaxpr as one equation, which leaves those inside it as they are."""
+    return primitives.closed_call_p.bind(*args, **primitives.closed_call_p.get_bind_params({"call_jaxpr": jaxpr}))
+
+
+def allowing_types(avals: Iterable[Any]) -> Any:
+    """A context in which JAX does not narrow them, as a program of 32-bit types may have a section in 64."""
+    return jax.enable_x64(jax.config.jax_enable_x64 or any(aval.dtype in _WIDE_TYPES for aval in avals))
+
+
+def trace(function: Callable[..., Any], avals: Iterable[Any], results: Iterable[Any] = ()) -> Program:
+    """A function as a low-level program. It may use the types of its arguments and `results`."""
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
-    return Program.of(jax.make_jaxpr(function)(*specs))
+    with allowing_types([*specs, *results]):
+        return Program.of(compat.low_level(jax.make_jaxpr(function)(*specs)))
+
+
+def lowering_through(meaning: Callable[..., Any], multiple_results: bool) -> Callable[..., Any]:
+    """The lowering rule of a primitive that a JAX function computes."""
+    rule = mlir.lower_fun(meaning, multiple_results)
+
+    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+        with allowing_types([*ctx.avals_in, *ctx.avals_out]):
+            return rule(ctx, *args, **params)
+
+    return lower
 
 
 def trace_cached(function: Callable[..., Any], avals: tuple[Any, ...], *static: Any) -> Program:
     """`function(*arrays, *static)` as a program. For small functions that are needed again and again."""
-    return _trace_under(jax.sharding.get_abstract_mesh(), function, avals, static)
+    return _trace_under((jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64), function, avals, static)
 
 
 @functools.lru_cache(4096)
-def _trace_under(_mesh: Any, function: Callable[..., Any], avals: tuple[Any, ...], static: tuple) -> Program:
-    return trace(lambda *arrays: function(*arrays, *static), avals)
+def _trace_under(_settings: Any, function: Callable[..., Any], avals: tuple[Any, ...], static: tuple) -> Program:
+    types = [item for item in static if isinstance(item, jax.core.ShapedArray)]
+    return trace(lambda *arrays: function(*arrays, *static), avals, types)
 
 
 def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], origin: JaxprEqn | None) -> list[JaxprEqn]:
     """The equations of `piece`, reading `operands` and writing `results`, with the source line of any `origin`."""
     names, made, eqns = dict(zip(piece.inputs, operands, strict=True)), producers(piece.eqns), []
+    source = origin and origins.unstamped(origin.source_info)
     if piece.constants:  # they come out of a call, which simplifying inlines
         names |= {var: Var(var.aval) for var in piece.constants}
         params = {"call_jaxpr": Program([], [], list(piece.constants), piece.constants).to_jaxpr()}
@@ -212,7 +251,7 @@ def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], ori
     for eqn in piece.eqns:
         invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
         outvars = [names.setdefault(var, Var(var.aval)) for var in eqn.outvars]
-        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=(origin or eqn).source_info))
+        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=source or eqn.source_info))
     for output, result in zip(piece.outputs, results, strict=True):
         value = output if isinstance(output, Literal) else names[output]
         if value is not result:  # it passes through, or is another result as well
@@ -223,3 +262,36 @@ def splice(piece: Program, operands: Sequence[Atom], results: Sequence[Var], ori
 def splice_call(function: Any, operands: Sequence[Atom], result: Var, origin: JaxprEqn, *static: Any) -> list[JaxprEqn]:
     """The equations of `result = function(*operands, *static)`."""
     return splice(trace_cached(function, tuple(atom.aval for atom in operands), *static), operands, [result], origin)
+
+
+class Writer:
+    """Collects the equations of a program that a pass is making, at the source line of an `origin`."""
+
+    def __init__(self, origin: JaxprEqn) -> None:
+        self.origin, self.eqns = origin, list[JaxprEqn]()
+
+    def calls(self, function: Any, operands: Sequence[Atom], *static: Any) -> list[Var]:
+        """The results of `function(*operands, *static)`."""
+        piece = trace_cached(function, tuple(atom.aval for atom in operands), *static)
+        results = [Var(atom.aval) for atom in piece.outputs]
+        self.eqns += splice(piece, operands, results, self.origin)
+        return results
+
+    def call(self, function: Any, operands: Sequence[Atom], *static: Any) -> Var:
+        return self.calls(function, operands, *static)[0]
+
+    def assign(self, results: Sequence[Var], values: Sequence[Atom]) -> None:
+        self.eqns += [
+            new_jaxpr_eqn([a], [b], jax.lax.copy_p, {}, no_effects) for a, b in zip(values, results, strict=True)
+        ]
+
+
+def literal(value: Any, dtype: Any) -> Literal:
+    scalar = np.asarray(value).astype(dtype)[()]
+    return Literal(scalar, jax.core.ShapedArray((), scalar.dtype))
+
+
+def retyped(atom: Atom, dims: Sequence[int] | None = None, dtype: Any = None) -> Var:
+    """A new variable like another, but for its shape or type."""
+    dtype, is_weak = (atom.aval.dtype, atom.aval.weak_type) if dtype is None else (np.dtype(dtype), False)
+    return Var(jax.core.ShapedArray(atom.aval.shape if dims is None else tuple(dims), dtype, is_weak))

@@ -6,7 +6,6 @@ Half-precision values are held as float32, and `narrow` marks each place where t
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import weakref
@@ -24,7 +23,6 @@ COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 _interned: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
-_serials = itertools.count()
 
 
 def held_as(dtype: np.dtype) -> np.dtype:
@@ -35,13 +33,12 @@ def held_as(dtype: np.dtype) -> np.dtype:
 class Expr:
     """One operation on other expressions. `axes` holds the loop axes that its value depends on."""
 
-    __slots__ = ("__weakref__", "args", "attr", "axes", "dtype", "op", "serial")
+    __slots__ = ("__weakref__", "args", "attr", "axes", "dtype", "op")
     op: str
     dtype: np.dtype
     args: tuple[Any, ...]
     attr: Any
     axes: frozenset[Any]
-    serial: int
 
     @classmethod
     def make(cls, op: str, dtype: np.dtype, args: tuple[Expr, ...] = (), attr: Any = None) -> Self:
@@ -51,7 +48,7 @@ class Expr:
         if node is not None:
             return node
         node = object.__new__(cls)
-        node.op, node.dtype, node.args, node.attr, node.serial = op, dtype, args, attr, next(_serials)
+        node.op, node.dtype, node.args, node.attr = op, dtype, args, attr
         node.axes = args[0].axes if args else frozenset()
         for arg in args[1:]:
             if not arg.axes <= node.axes:
@@ -236,6 +233,11 @@ def identity(how: str, dtype: np.dtype) -> Expr:
         return const(np.invert(dtype.type(0)), dtype)
     low, high = (-np.inf, np.inf) if held_as(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return const(low if how == "max" else high, dtype)
+
+
+def neutral(how: str, dtype: np.dtype) -> Expr:
+    """The value that changes no other. A sum starts from 0.0, but adding that to -0.0 would change it."""
+    return const(-0.0, dtype) if how == "add" and held_as(dtype).kind == "f" else identity(how, dtype)
 
 
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:

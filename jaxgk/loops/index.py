@@ -6,13 +6,19 @@ Each knows its bounds, which is what lets a reshape and its inverse cancel.
 
 from __future__ import annotations
 
+import enum
+import functools
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgk.loops.expr import BOOL, FALSE, I64, TRUE, Expr, apply, const, convert, held_as
+from jaxgk.loops.expr import BOOL, FALSE, I64, TRUE, Expr, apply, const, convert, held_as, walk
+
+LANES = 16  # of a nominal vector
+SHORT = 4  # axes up to this length are written out
 
 
 class Index(Expr):
@@ -123,6 +129,19 @@ def _common_factor(index: Index, divisor: int) -> int:
     return 0
 
 
+def _rank(atom: Index) -> tuple[str, int]:
+    """An order that is the same in every process."""
+    return atom.attr if atom.op == "axis" else ("~", _digest(atom))
+
+
+@functools.lru_cache(4096)
+def _digest(root: Expr) -> int:
+    digests: dict[Expr, int] = {}
+    for node in walk([root]):
+        digests[node] = zlib.crc32(f"{node.op}{node.attr}{[digests[arg] for arg in node.args]}".encode())
+    return digests[root]
+
+
 def affine(terms: Iterable[tuple[Index, int]], shift: int = 0) -> Index:
     """The sum of indices times factors, in normal form."""
     factors: dict[Index, int] = {}
@@ -138,7 +157,7 @@ def affine(terms: Iterable[tuple[Index, int]], shift: int = 0) -> Index:
                 cancelled = {atom, *(part for part, _ in quotient.terms)}
                 kept = [term for term in factors.items() if term[0] not in cancelled]
                 return affine([*kept, (atom.args[0], factor)], shift - quotient.shift * scale)
-    kept = sorted((t for t in factors.items() if t[1]), key=lambda t: (-abs(t[1]), t[0].name, t[0].serial))
+    kept = sorted((t for t in factors.items() if t[1]), key=lambda t: (-abs(t[1]), _rank(t[0])))
     if len(kept) == 1 and kept[0][1] == 1 and shift == 0:
         return kept[0][0]
     return Index.make("affine", I64, tuple([t[0] for t in kept]), (tuple([t[1] for t in kept]), int(shift)))
@@ -154,6 +173,10 @@ ZERO = fixed(0)
 def axis(name: str, extent: int) -> Index:
     """A loop variable that runs over `range(extent)`."""
     return Index.make("axis", I64, (), (name, int(extent))) if extent > 1 else ZERO
+
+
+def points(axes: Iterable[Index]) -> int:
+    return math.prod([axis.extent for axis in axes])
 
 
 def axes_of(shape: Sequence[int]) -> tuple[Index, ...]:
@@ -175,10 +198,33 @@ def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     return (offset if shape[0] > 1 else ZERO, *reversed(indices)) if shape else ()
 
 
+def as_index(value: Expr, depth: int = 8) -> Index | None:
+    """An integer that is an affine function of the loops' axes, as one made of `arange`s is."""
+    if value.dtype.kind not in "iu" or not depth:
+        return None
+    if value.op in ("const", "position"):
+        return value.args[0] if value.args else fixed(value.constant)
+    if value.op == "select":  # as the one that wraps negative indices
+        test, _, otherwise = value.args
+        sides = [as_index(side, depth - 1) for side in test.args] if test.op == "lt" else [None]
+        return as_index(otherwise, depth - 1) if sides[0] and sides[1] and sides[0].low >= sides[1].high else None
+    parts = [as_index(arg, depth - 1) for arg in value.args] if value.op in ("add", "sub", "mul", "convert") else [None]
+    if not (parts[0] and parts[-1]):
+        return None
+    first, second = parts[0], parts[-1]
+    if value.op == "mul" and first.terms and second.terms:
+        return None
+    product = first * second.shift if first.terms else second * first.shift
+    index = {"add": first + second, "sub": first - second, "mul": product, "convert": first}[value.op]
+    return index if np.iinfo(value.dtype).min <= index.low and index.high <= np.iinfo(value.dtype).max else None
+
+
 def clamped(value: Expr, high: int) -> tuple[Index, Expr]:
     """An integer from the data, forced into `0..high`, and whether it was there already."""
     if value.op == "const":
         return fixed(min(max(value.constant, 0), high)), const(0 <= value.constant <= high, BOOL)
+    if (known := as_index(value)) and known.low >= 0 and known.high <= high:
+        return known, TRUE
     inside = apply("min", apply("max", value, 0), min(high, np.iinfo(value.dtype).max))
     return Index.make("data", I64, (inside,), int(high) + 1) if high else ZERO, inside.eq(value)
 
@@ -207,16 +253,30 @@ def as_value(index: Index, dtype: np.dtype) -> Expr:
     return convert(_OfIndex.make("position", exact, (index,)) if index.terms else const(index.shift, exact), dtype)
 
 
+class Space(enum.IntEnum):
+    MEMORY = 0  # an operand, a result or scratch, which all tasks see
+    LOCAL = 1  # one task's own: a worker's stack, or a block's shared memory
+
+
 class Buffer(NamedTuple):
-    """A flat array in memory."""
+    """A flat array."""
 
     name: str
     dtype: np.dtype
     size: int
+    space: Space = Space.MEMORY
+
+    @property
+    def is_local(self) -> bool:
+        return self.space is Space.LOCAL
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+def local(name: str, dtype: np.dtype, size: int) -> Buffer:
+    return Buffer(name, dtype, size, Space.LOCAL)
 
 
 def load(buffer: Buffer, offset: Index, guard: Expr = TRUE) -> Expr:

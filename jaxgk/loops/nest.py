@@ -3,57 +3,21 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable
 
 from jaxgk.loops import index as ix
-from jaxgk.loops.expr import FALSE, TRUE, Expr, substitute, walk
-from jaxgk.loops.index import Buffer, Index
-from jaxgk.ops import rules
-from jaxgk.planning import cost, partition
+from jaxgk.loops import rows
+from jaxgk.loops.expr import FALSE, Expr, substitute, walk
+from jaxgk.loops.index import LANES, SHORT, Index, points
+from jaxgk.loops.statement import Statement, replaced
 
-MAX_COPIES = rules.MAX_STACKED  # of a statement whose short axes are written out
-
-
-@dataclasses.dataclass(frozen=True)
-class Statement:
-    """For each point of `axes` where `guard` holds, `buffer[offset]` is set to, or combined with, `value`."""
-
-    buffer: Buffer
-    axes: tuple[Index, ...]
-    offset: Index
-    value: Expr
-    guard: Expr = TRUE
-    combine: str | None = None
-
-    @property
-    def roots(self) -> list[Expr]:
-        return [self.offset, self.value, self.guard]
-
-    @property
-    def address_axes(self) -> frozenset[Index]:
-        """The axes along which terms do not meet."""
-        return self.offset.axes | self.guard.axes
-
-
-def roots(statements: list[Statement]) -> list[Expr]:
-    return [root for statement in statements for root in statement.roots]
-
-
-def transform(statements: list[Statement], change: Callable[[list[Expr]], list]) -> list[Statement]:
-    """Applies a function of expressions to those of all the statements at once."""
-    new = iter(change(roots(statements)))
-    return [dataclasses.replace(s, offset=next(new), value=next(new), guard=next(new)) for s in statements]
-
-
-def replaced(statements: list[Statement], replacements: dict) -> list[Statement]:
-    return transform(statements, lambda expressions: substitute(expressions, replacements))
+MAX_COPIES = 2 * LANES  # of a statement whose short axes are written out
 
 
 def _divisions(expressions: list[Expr]) -> int:
     return sum(node.op in ("quotient", "remainder") for node in walk(expressions))
 
 
-def joined(axes: partition.Span, expressions: list, lanes: int | None = None) -> tuple[partition.Span, list]:
+def joined(axes: rows.Span, expressions: list, lanes: int | None = None) -> tuple[rows.Span, list]:
     """Joins neighbouring axes that always move together, unless the inner one fills the `lanes`."""
     for position in reversed(range(1, len(axes))):
         outer, inner = axes[position - 1 : position + 1]
@@ -65,23 +29,30 @@ def joined(axes: partition.Span, expressions: list, lanes: int | None = None) ->
     return axes, expressions
 
 
-def over_one_row_joined(statement: Statement, span: partition.Span, lanes: int | None = None) -> Statement:
+def over_one_row_joined(statement: Statement, span: rows.Span, lanes: int | None = None) -> Statement:
     """The statement in terms of the row axis and of as few other axes as can be."""
     inner = tuple(axis for axis in statement.axes if axis not in span)
-    (statement,) = replaced([dataclasses.replace(statement, axes=inner)], partition.row_indices(span))
+    (statement,) = replaced([dataclasses.replace(statement, axes=inner)], rows.row_indices(span))
     axes, (offset, value, guard) = joined(statement.axes, statement.roots, lanes)
     return dataclasses.replace(statement, axes=axes, offset=offset, value=value, guard=guard)
 
 
-def over_one_row(statement: Statement, span: partition.Span) -> list[Statement]:
+def picking_axis(statement: Statement) -> Index | None:
+    """An axis along which each point takes another piece of a stack. Written out, a copy has that piece alone."""
+    tests = Counter(node.axes for node in statement.nodes if node.op == "within" and node.attr == 1)
+    picking = (axis for axis in statement.axes if 2 * tests[axis.axes] >= axis.extent)
+    return max(picking, key=lambda axis: axis.extent, default=None)
+
+
+def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
     """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
-    statement = over_one_row_joined(statement, span, cost.LANES)
-    short: list[Index] = []
-    # Along an axis that picks one piece of a stack, each copy is left with that piece alone.
-    picking = {node.axes for node in walk(statement.roots) if node.op == "within" and node.attr == 1}
+    statement = over_one_row_joined(statement, span, LANES)
+    picking = picking_axis(statement)
+    short = [picking] if picking else []
     for axis in reversed(statement.axes):
-        if (axis.extent <= cost.SHORT or axis.axes in picking) and cost.points([axis, *short]) <= MAX_COPIES:
-            short.insert(0, axis)
+        if axis is not picking and axis.extent <= SHORT and points([axis, *short]) <= MAX_COPIES:
+            short.append(axis)
+    short.sort(key=statement.axes.index)
     seen: Counter[int] = Counter()
     names = {}
     for axis in statement.axes:

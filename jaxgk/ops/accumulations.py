@@ -4,14 +4,16 @@ import math
 from collections.abc import Generator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgk.graph.program import shape, size
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import HALVES, I32, TRUE, U32, U64, Expr, bitcast, combine, convert, held_as, select
+from jaxgk.loops.statement import finished
 from jaxgk.ops import rules
+from jaxgk.ops.atoms import shape, size
 from jaxgk.ops.rules import Indices, Read
 
 REDUCTIONS = {
@@ -30,7 +32,9 @@ SCATTERS = {
 }
 COMBINERS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
 COMBINERS |= {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
+REDUCERS = {"add": lax.reduce_sum, "mul": lax.reduce_prod, "max": lax.reduce_max, "min": lax.reduce_min}
 ARG_REDUCTIONS = ("argmax", "argmin")
+MAX_WRITTEN_OUT = 32  # terms of a reduction that becomes a plain expression
 THIN = 8  # a matrix product is thin if one of its three sides is no longer than this, and a library cannot reuse much
 
 
@@ -96,11 +100,6 @@ def term(eqn: JaxprEqn, space: Domain, at: Indices) -> Generator[Read, Expr, Exp
     return values[0]
 
 
-def finish(name: str, total: Expr, dtype: np.dtype) -> Expr:
-    """The result of a reduction or scatter, from its accumulator."""
-    return convert(~convert(total, U32) if name in ARG_REDUCTIONS else total, dtype)
-
-
 def reduce_in_place(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     """The rule of a reduction so short that its terms are written out."""
     space, total = domain(eqn), None
@@ -110,7 +109,10 @@ def reduce_in_place(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr,
         value = yield from term(eqn, space, tuple(point[d] for d in range(len(point))))
         total = value if total is None else combine(REDUCTIONS[eqn.primitive.name], total, value)
     assert total is not None
-    return finish(eqn.primitive.name, total, eqn.outvars[0].aval.dtype)
+    is_square = value.op == "mul" and value.args[0] is value.args[1]
+    if REDUCTIONS[eqn.primitive.name] == "add" and total.dtype.kind == "f" and space.terms > 1 and not is_square:
+        total += 0.0  # from which a sum starts, so that it is never -0.0
+    return finished(total, eqn.outvars[0].aval.dtype, eqn.primitive.name in ARG_REDUCTIONS)
 
 
 class Update(NamedTuple):
@@ -151,6 +153,12 @@ def sides(product: JaxprEqn) -> tuple[int, int, int]:
     return rows, columns, space.terms
 
 
+def must_keep_order(eqn: JaxprEqn) -> bool:
+    """A product of floats in another order may overflow in one part and underflow in another, and give NaN."""
+    is_product = eqn.primitive.name in ("reduce_prod", "scatter-mul", "cumprod")
+    return is_product and jax.dtypes.issubdtype(eqn.outvars[0].aval.dtype, np.inexact)
+
+
 def refusal(eqn: JaxprEqn) -> str | None:
     """Why an equation cannot be part of a loop nest, or None if it can."""
     name = eqn.primitive.name
@@ -164,6 +172,8 @@ def refusal(eqn: JaxprEqn) -> str | None:
         return "ranks 64-bit values or positions"
     if name == "scatter" and eqn.params["update_jaxpr"] is not None:
         return "applies a function of the user's"
+    if must_keep_order(eqn) and (not never_collides(eqn) if name in SCATTERS else domain(eqn).terms > MAX_WRITTEN_OUT):
+        return "multiplies many floats, whose order decides what overflows"
     if name == "dot_general":
         return product_refusal(eqn)
     return None

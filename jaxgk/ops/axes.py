@@ -10,26 +10,17 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.program import Atom, shape, size
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import DTYPES, Expr, held_as
 from jaxgk.ops import accumulations
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
-from jaxgk.ops.elementwise import ELEMENTWISE, WITHOUT_EXPRESSION
-from jaxgk.ops.rules import PLANES, RULES, Read
+from jaxgk.ops.atoms import Atom, shape, size
+from jaxgk.ops.elementwise import WITHOUT_EXPRESSION
+from jaxgk.ops.rules import COMPLEX_PARTS, RULES, Read
+from jaxgk.ops.table import CUMULATIVE, ELEMENTWISE, PRODUCTS, WINDOWS
 
 Dims = tuple[int | None, ...]
-_ALONG_ONE_DIMENSION = {
-    "sort": "dimension",
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
-}
-_WINDOWS = (
-    "reduce_window_sum",
-    "reduce_window_max",
-    "reduce_window_min",
-    "select_and_scatter_add",
-    "select_and_gather_add",
-)
+_ALONG_ONE_DIMENSION = {"sort": "dimension", **dict.fromkeys(CUMULATIVE, "axis")}
 
 
 class Axis(NamedTuple):
@@ -104,13 +95,23 @@ def _of_reshape(eqn: JaxprEqn) -> Iterator[Axis]:
     yield from (Axis((old[before],), (new[before],)) for before in old if before in new)
 
 
+def _can_be_combined(eqn: JaxprEqn) -> bool:
+    """Whether the results of an equation's pieces give the whole's. Those of narrow types would be rounded twice."""
+    name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+    if name in ARG_REDUCTIONS or accumulations.must_keep_order(eqn):
+        return False
+    if name in PRODUCTS and not isinstance(eqn.params["precision"], (tuple, lax.Precision, type(None))):
+        return False
+    return dtype in DTYPES or (dtype.kind == "c" and REDUCTIONS.get(name, "add") == "add")
+
+
 def _of_reduction(eqn: JaxprEqn) -> Iterator[Axis]:
     space = accumulations.domain(eqn)
     for place in range(len(space.shape)):
         dims = tuple(places.index(place) if place in places else None for places in space.operands)
         if place in space.kept:
             yield Axis(dims, (space.kept.index(place),))
-        elif eqn.primitive.name not in ARG_REDUCTIONS:
+        elif _can_be_combined(eqn):
             yield Axis(dims, (None,), REDUCTIONS[eqn.primitive.name])
 
 
@@ -120,17 +121,17 @@ def _of_convolution(eqn: JaxprEqn) -> Iterator[Axis]:
         yield Axis((image[0], None), (result[0],))
     if eqn.params["batch_group_count"] == eqn.params["feature_group_count"] == 1:
         yield Axis((None, weights[0]), (result[1],))
-        yield Axis((image[1], weights[1]), (None,), "add")
+        yield from [Axis((image[1], weights[1]), (None,), "add")] * _can_be_combined(eqn)
 
 
 def _untouched(eqn: JaxprEqn) -> list[int] | None:
     """The dimensions that an equation maps over, if they are the same for all its arrays."""
     name, params, dims = eqn.primitive.name, eqn.params, range(len(shape(eqn.outvars[0])))
-    if name in ELEMENTWISE or name in WITHOUT_EXPRESSION or name in PLANES:
+    if name in ELEMENTWISE or name in WITHOUT_EXPRESSION or name in COMPLEX_PARTS:
         return list(dims) if all(len(shape(atom)) in (0, len(dims)) for atom in eqn.invars) else []
     if name in _ALONG_ONE_DIMENSION or name in ("split", "top_k"):
         return [d for d in dims if d != params.get(_ALONG_ONE_DIMENSION.get(name, "axis"), len(dims) - 1) % len(dims)]
-    if name in _WINDOWS:
+    if name in WINDOWS:
         steps = [params[key] for key in ("window_dimensions", "window_strides", "base_dilation") if key in params]
         return [d for d in dims if all(step[d] == 1 for step in steps) and not any(params["padding"][d])]
     return None

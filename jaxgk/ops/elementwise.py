@@ -57,8 +57,6 @@ def _integer_pow(x: Expr, y: int, **_: Any) -> Expr:
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
-    if y.constant in (2, 3, 4):
-        return _integer_pow(x, int(y.constant))
     size = apply("pow", x, convert(y, x.dtype))
     # A large integer exponent loses its parity on the way to a float.
     return size if y.dtype.kind == "f" else select((y & 1).eq(1), apply("copysign", size, x), size)
@@ -144,5 +142,5 @@ def element(eqn: JaxprEqn, operands: list[Expr], dtype: np.dtype) -> Expr:
     """One element of the result, of type `dtype`, from the matching elements of the operands."""
     name = eqn.primitive.name
     value = _WITH_PARAMS[name](*operands, **eqn.params) if name in _WITH_PARAMS else _WITHOUT_PARAMS[name](*operands)
-    # Every half-precision step rounds, so that a value is the same whether it was stored or recomputed.
+    # A value must be the same whether it was stored or recomputed. Chains that need no rounding were widened.
     return convert(value, dtype) if dtype in HALVES and name not in _NEVER_ROUND else value

@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgk.graph.program import Atom, shape, variables
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import BOOL, DTYPES, FALSE, TRUE, Expr, const, select
 from jaxgk.loops.index import ZERO, Index
 from jaxgk.ops import elementwise
+from jaxgk.ops.atoms import Atom, shape, variables
 
 Indices = tuple[Index, ...]
 
@@ -221,13 +221,13 @@ def _complex(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     return select(ix.within(at[-1], 1), real, imaginary)
 
 
-PLANES: dict[str, Rule] = {
+COMPLEX_PARTS: dict[str, Rule] = {
     "real": functools.partial(_part, 0),
     "imag": functools.partial(_part, 1),
     "complex": _complex,
 }
 RULES: dict[str, Rule] = {
-    **PLANES,
+    **COMPLEX_PARTS,
     **dict.fromkeys(elementwise.ELEMENTWISE, _elementwise),
     **{name: functools.partial(_view, mapping) for name, mapping in _MAPPINGS.items()},
     "iota": _iota,
@@ -240,14 +240,14 @@ RULES: dict[str, Rule] = {
 # Views compute nothing, so they are repeated wherever they are needed.
 VIEWS = frozenset({*_MAPPINGS, "iota"})
 MAX_PIECES = 8  # each element of a concatenation evaluates every piece, unless the axis is written out
-MAX_STACKED = 27  # as that of a stack is
+MAX_STACKED = 256  # as that of a stack is. Its code grows with its pieces, and the time to write it faster.
 
 
 def refusal(eqn: JaxprEqn) -> str | None:
     """Why an equation whose primitive has a rule cannot use it."""
     name, avals = eqn.primitive.name, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
-        if aval.dtype not in DTYPES and not (name in PLANES and variables(eqn.invars)):
+        if aval.dtype not in DTYPES and not (name in COMPLEX_PARTS and variables(eqn.invars)):
             return f"has elements of type {aval.dtype}"
         if 0 in aval.shape:
             return "has an empty operand or result"

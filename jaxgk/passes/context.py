@@ -5,13 +5,14 @@ import logging
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
-from jaxgk.graph.program import Atom, size
+from jaxgk.graph.liveness import Owned
+from jaxgk.loops.plan import Sweep
 from jaxgk.ops import accumulations
-from jaxgk.ops.rules import PLANES
+from jaxgk.ops.atoms import size
+from jaxgk.ops.rules import COMPLEX_PARTS
 from jaxgk.options import Options
-from jaxgk.planning.sweeps import Sweep
 from jaxgk.planning.targets import USER_DEFINED, Target
 
 log = logging.getLogger("jaxgk")
@@ -21,9 +22,10 @@ log = logging.getLogger("jaxgk")
 class Strategy:
     """How far to go for memory. The default is as far as costs no time."""
 
-    tile_bytes: int | None = None  # what one tile's temporaries may take
+    tile_bytes: int | None = None  # what one tile's temporaries, or one kernel's partial results, may take
     recomputes: bool = False  # whether tile loops and scans compute values again whatever that costs
     segments: float = 0  # if not 0, checkpoints are placed, at this many times the usual density
+    orders: bool = False  # whether XLA's own equations are held back until they are needed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +34,15 @@ class Context:
     target: Target
     no_kernels: str | None  # why kernels of our own cannot run here
     sweep_refusal: Callable[[Sweep], str | None]  # why the target's back end cannot run a sweep
-    donated: frozenset[Var] = frozenset()
+    owned: Owned = dataclasses.field(default_factory=dict)
     holder: JaxprEqn | None = None  # the equation whose body the program is
-    carries: dict[Var, Atom] = dataclasses.field(default_factory=dict)
     in_loop: bool = False
     tile_depth: int = 0  # how many tile loops the program is inside
     strategy: Strategy = Strategy()
     plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # by structure, as layers repeat each other
+
+    def replace(self, **changes: Any) -> "Context":
+        return dataclasses.replace(self, **changes)
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:
         """Why the operation table, as the options leave it, lacks a primitive. `entry` is its row in the table."""
@@ -65,7 +69,7 @@ class Context:
             return "holds a recomputation back until it is needed"
         if name == "collective":
             return "communicates between devices"
-        if name in PLANES and self.target.name != "cpu":
+        if name in COMPLEX_PARTS and not self.target.holds_complex:
             return "has complex elements"
         if reason := accumulations.refusal(eqn) or self.table_refusal(name):
             return reason
@@ -78,7 +82,7 @@ class Context:
             return "sets a small part of a loop's buffer, which a kernel that also reads it would have to copy"
         is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only
         if name == "dot_general" and not (
-            self.target.wide_products or is_asked_for or min(accumulations.sides(eqn)) <= accumulations.THIN
+            self.target.clusters_products or is_asked_for or min(accumulations.sides(eqn)) <= accumulations.THIN
         ):
             return "is a full matrix product"
         return None

@@ -4,7 +4,7 @@ import itertools
 import pathlib
 import re
 
-from jaxgk.graph import compat
+from jaxgk import compat
 from jaxgk.graph.kernel import Kernel, is_kernel
 from jaxgk.graph.program import Program, as_text, nested
 

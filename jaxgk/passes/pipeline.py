@@ -1,40 +1,70 @@
 """The passes, in order."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 from jax.extend import core
 
-from jaxgk.graph import compat
-from jaxgk.graph.program import Program, carries, map_bodies
-from jaxgk.passes import dump
+from jaxgk import compat
+from jaxgk.graph import verify
+from jaxgk.graph.liveness import Buffers, carried
+from jaxgk.graph.program import Program, map_bodies
+from jaxgk.passes.canonical.algebra import algebra
 from jaxgk.passes.canonical.complex import split_complex
+from jaxgk.passes.canonical.expansions import inline
+from jaxgk.passes.canonical.precision import widen
 from jaxgk.passes.canonical.simplify import simplify
-from jaxgk.passes.context import Context, log
+from jaxgk.passes.context import Context, Strategy, log
 from jaxgk.passes.control.hoist import hoist
-from jaxgk.passes.control.scan_outputs import stacks
+from jaxgk.passes.control.scan_outputs import scan_outputs
 from jaxgk.passes.control.sink import sink
+from jaxgk.passes.duplicate import identify, reconcile
 from jaxgk.passes.fusion.atomics import atomics
 from jaxgk.passes.fusion.clears import clears
 from jaxgk.passes.fusion.cluster import cluster
 from jaxgk.passes.fusion.matmul import multiply
 from jaxgk.passes.fusion.recompute import recompute
 from jaxgk.passes.fusion.split import split
-from jaxgk.passes.memory.plan import save_memory, within_limit
+from jaxgk.passes.memory.in_place import in_place
+from jaxgk.passes.memory.strategies import save_memory
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 
 Pass = Callable[[Program, Context], Program]
-
-
-def planes(program: Program, context: Context) -> Program:
-    real = split_complex(program, context)
-    return program if real is program else simplify(real, context)
-
-
-FUSING: tuple[Pass, ...] = (simplify, planes, hoist, sink, cluster, split, recompute, multiply)
+Steps = dict[str, Program]  # the program after each pass
 MAX_EQUATIONS = 250_000
+
+
+def _then_simplify(step: Pass) -> Pass:
+    @functools.wraps(step)
+    def both(program: Program, context: Context) -> Program:
+        changed = step(program, context)
+        return program if changed is program else simplify(changed, context)
+
+    return both
+
+
+def tile(program: Program, context: Context) -> Program:
+    """Only what is still large after fusion is tiled, and the new loops' bodies are fused in their turn."""
+
+    def fuse(changed: Program) -> Program:
+        return functools.reduce(lambda body, step: _everywhere(step, body, context), (simplify, *FUSING), changed)
+
+    return save_memory(fuse, program, context)
+
+
+CANONICAL: tuple[Pass, ...] = (
+    inline,
+    algebra,
+    simplify,
+    _then_simplify(split_complex),
+    _then_simplify(widen),
+    identify,
+)
+FUSING: tuple[Pass, ...] = (hoist, sink, cluster, split, recompute, multiply)
+FINISHING: tuple[Pass, ...] = (tile, reconcile, atomics, clears, scan_outputs, in_place)
+_OF_WHOLE_PROGRAMS = (identify, reconcile)  # the others see one body at a time
 
 
 def _count(jaxpr: Any, known: dict[int, int]) -> int:
@@ -45,52 +75,60 @@ def _count(jaxpr: Any, known: dict[int, int]) -> int:
     return known[id(jaxpr)]
 
 
-def _context_of_body(context: Context, body: Program, holder: core.JaxprEqn) -> Context:
-    in_loop = context.in_loop or holder.primitive.name in ("scan", "while")
-    return dataclasses.replace(
-        context,
-        carries=carries(holder, body),
-        donated=frozenset(),
-        holder=holder,
-        in_loop=in_loop,
-        tile_depth=context.tile_depth + is_tile_loop(holder),
-    )
-
-
 def _everywhere(step: Pass, program: Program, context: Context) -> Program:
+    program = step(program, context)
+    buffers = functools.cache(lambda: Buffers(program, context.owned))
+    positions = functools.cache(lambda: {id(eqn): position for position, eqn in enumerate(program.eqns)})
+
     def on_body(body: Program, holder: core.JaxprEqn) -> Program:
         if not compat.has_only_arrays(body.inputs, body.eqns):
             return body
-        return _everywhere(step, body, _context_of_body(context, body, holder))
+        is_loop = holder.primitive.name in ("scan", "while")
+        owned = carried(holder, body) if is_loop else buffers().handed_to(holder, positions()[id(holder)], body)
+        depth = context.tile_depth + is_tile_loop(holder)
+        inner = context.replace(owned=owned, holder=holder, in_loop=context.in_loop or is_loop, tile_depth=depth)
+        return _everywhere(step, body, inner)
 
-    return map_bodies(step(program, context), on_body)
-
-
-def _in_turn(steps: tuple[Pass, ...], program: Program, context: Context) -> list[Program]:
-    return [program := _everywhere(step, program, context) for step in steps]
-
-
-def tile(program: Program, context: Context) -> Program:
-    """Only what is still large after fusion is tiled, and the new loops' bodies are fused in their turn."""
-    return save_memory(lambda changed: _in_turn(FUSING, changed, context)[-1], program, context)
+    return map_bodies(program, on_body)
 
 
-FINISHING: tuple[Pass, ...] = (tile, atomics, clears, stacks)
-PASSES = FUSING + FINISHING
+def is_verifying() -> bool:
+    return jax.config.jax_enable_checks
 
 
-def run(program: Program, context: Context, name: str) -> list[Program]:
-    """The program after each pass."""
+def _in_turn(passes: Iterable[Pass], before: Steps, context: Context) -> Steps:
+    steps, program = dict(before), [*before.values()][-1]
+    for step in passes:
+        program = step(program, context) if step in _OF_WHOLE_PROGRAMS else _everywhere(step, program, context)
+        steps[step.__name__] = program
+        if is_verifying():
+            verify.structure(program)
+            if reconcile.__name__ in steps:
+                verify.copies(program)
+    return steps
+
+
+def planner(program: Program, context: Context) -> Callable[[Strategy], Steps]:
+    """A function that runs the passes under any strategy for saving memory. What those share is done once."""
     count = _count(program, {})
     if count > MAX_EQUATIONS:
         raise ValueError(
             f"The program has {count:,} equations with its calls inlined, and jaxgk accepts {MAX_EQUATIONS:,}. "
             "Roll repeated steps into jax.lax.scan, or optimize parts of it separately."
         )
-    log.debug("Planning %s for %s: %d equations, %s", name, context.target.name, count, context.options)
-    fused = _in_turn(FUSING, program, context)
-    programs = fused + within_limit(functools.partial(_in_turn, FINISHING, fused[-1]), context)
-    if context.options.dump_dir:
-        steps = ["input", *(step.__name__ for step in PASSES)]
-        dump.write(context.options.dump_dir, name, dict(zip(steps, [program, *programs], strict=True)))
-    return programs
+    log.debug("Planning %d equations for %s, %s", count, context.target.name, context.options)
+    canonical = _in_turn(CANONICAL, {"input": program}, context)
+
+    @functools.cache
+    def fused(scratch_bytes: int | None) -> tuple[Steps, Context]:
+        sparing = (
+            context.replace(target=context.target.replace(scratch_bytes=scratch_bytes)) if scratch_bytes else context
+        )
+        return _in_turn(FUSING, canonical, sparing), sparing
+
+    @functools.cache
+    def planned(strategy: Strategy) -> Steps:
+        steps, sparing = fused(strategy.tile_bytes)
+        return _in_turn(FINISHING, steps, sparing.replace(strategy=strategy))
+
+    return planned

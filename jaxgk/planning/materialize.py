@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph.program import Atom, nbytes, producers, shape, size, variables
+from jaxgk.graph import origins
+from jaxgk.graph.program import producers
+from jaxgk.loops.index import SHORT
 from jaxgk.ops import accumulations
-from jaxgk.ops.accumulations import REDUCTIONS, SCATTERS
-from jaxgk.ops.elementwise import ELEMENTWISE, LIBM
-from jaxgk.ops.rules import VIEWS
+from jaxgk.ops.accumulations import MAX_WRITTEN_OUT, REDUCTIONS, SCATTERS
+from jaxgk.ops.atoms import Atom, nbytes, shape, size, variables
+from jaxgk.ops.elementwise import LIBM
+from jaxgk.ops.table import ELEMENTWISE, MOVES, RESHAPES, VIEWS
 from jaxgk.planning import cost
+from jaxgk.planning.cost import CostModel
 
 MAX_OPERATIONS = 160  # in the expression of one element
 MAX_REPEATED = {"large": 64, "small": 6}  # operations worth compiling twice to save an array of that size
-MAX_WRITTEN_OUT = 32  # terms of a reduction whose operands are much smaller than its domain
 Recompute = typing.Literal["all", "dense", "none"]  # "dense" leaves out what involves a gather
-_RESHAPES = ("reshape", "squeeze")
 
 
 class Effort(NamedTuple):
@@ -49,7 +51,7 @@ def fill_value(atom: Atom, made: dict[Var, JaxprEqn]) -> Literal | None:
     return atom
 
 
-def written_out(eqns: Sequence[JaxprEqn]) -> set[Var]:
+def worth_writing_out(eqns: Sequence[JaxprEqn]) -> set[Var]:
     """The reductions that are cheaper as plain expressions: very short ones, and short ones over pairs."""
     source: dict[Var, int] = {}  # the size of the largest array that each value is computed from
     short = set()
@@ -57,13 +59,23 @@ def written_out(eqns: Sequence[JaxprEqn]) -> set[Var]:
         name, result = eqn.primitive.name, eqn.outvars[0]
         largest = max([source.get(var) or size(var) for var in variables(eqn.invars)], default=1)
         if name in REDUCTIONS:
-            terms = accumulations.domain(eqn).terms
-            if terms <= cost.SHORT or (terms <= MAX_WRITTEN_OUT and 4 * largest <= size(result)):
+            is_over_pairs = accumulations.domain(eqn).terms <= MAX_WRITTEN_OUT and 4 * largest <= size(result)
+            if is_over_pairs or is_written_out(eqn):
                 short.add(result)
                 source[result] = largest
         elif name != "gather" and name not in SCATTERS:
             source.update(dict.fromkeys(eqn.outvars, largest))
     return short
+
+
+def is_written_out(reduction: JaxprEqn) -> bool:
+    is_short = accumulations.domain(reduction).terms <= SHORT
+    return origins.is_written_out(reduction) or is_short or accumulations.must_keep_order(reduction)
+
+
+def is_accumulated(eqn: JaxprEqn) -> bool:
+    """Whether an equation's terms meet in an array, in an order that its kernel chooses."""
+    return eqn.primitive.name in SCATTERS or (eqn.primitive.name in REDUCTIONS and not is_written_out(eqn))
 
 
 def _repeats(eqn: JaxprEqn, position: int) -> float:
@@ -103,7 +115,7 @@ def _demands(eqns: Sequence[JaxprEqn], stored: set[Var]) -> dict[Var, _Demand]:
                     demand.readers |= readers
                 repeats = _repeats(eqn, position)
                 if name in VIEWS:
-                    demand.views += after.views if name in _RESHAPES else max(after.views, 1)
+                    demand.views += after.views if name in RESHAPES else max(after.views, 1)
                     repeats *= after.repeats
                 elif name in ("gather", "pad", "concatenate", "dynamic_slice"):
                     demand.views += 1
@@ -115,32 +127,30 @@ def _total(parts: dict[Any, Effort]) -> Effort:
     return Effort(*map(sum, zip(*parts.values(), strict=True))) if parts else Effort(0, 0, 0)
 
 
-def _is_better_stored(value: Var, effort: Effort, demand: _Demand, recompute: Recompute) -> bool:
+def _is_better_stored(value: Var, effort: Effort, demand: _Demand, recompute: Recompute, costs: CostModel) -> bool:
     if effort.operations > MAX_OPERATIONS:
         return True
     shared = demand.forks or demand.views > 1
     is_allowed = recompute == "all" or (recompute == "dense" and not effort.gathers)
-    if shared and (not is_allowed or effort.operations > MAX_REPEATED["large" if _is_large(value) else "small"]):
+    most = MAX_REPEATED["large" if nbytes(value) > costs.cache_bytes else "small"]
+    if shared and (not is_allowed or effort.operations > most):
         return True
     again = effort.arithmetic * (demand.repeats - 1 + max(demand.views - 1, 0))
     if demand.forks:
         again += effort.arithmetic + effort.traffic
-    return again > cost.keeping(nbytes(value)) + cost.LAUNCH
-
-
-def _is_large(value: Var) -> bool:
-    return nbytes(value) > cost.CACHE_BYTES
+    return again > costs.keeping(nbytes(value)) + costs.launch
 
 
 class _Efforts:
     """The effort of each value, in named parts so that what two operands share is counted once."""
 
-    def __init__(self) -> None:
+    def __init__(self, costs: CostModel) -> None:
+        self.costs = costs
         self.parts: dict[Var, dict[Any, Effort]] = {}
 
     def _of(self, var: Var) -> dict[Any, Effort]:
         parts = self.parts.get(var)
-        return {var: Effort(size(var), cost.traffic(nbytes(var)), 1)} if parts is None else parts
+        return {var: Effort(size(var), self.costs.traffic(nbytes(var)), 1)} if parts is None else parts
 
     def add(self, eqn: JaxprEqn, result: Var) -> None:
         name, parts = eqn.primitive.name, {}
@@ -148,14 +158,14 @@ class _Efforts:
             parts.update(self._of(operand))
         if name in ELEMENTWISE:
             parts[result] = Effort(cost.operation("libm" if name in LIBM else name) * size(result), 0, 1)
-        elif name not in _RESHAPES:
+        elif name not in RESHAPES:
             # Operands that are read at other indices share nothing with their other uses.
             before, terms, own = _total(parts), 1, 0.0
             if name in REDUCTIONS:
                 terms = accumulations.domain(eqn).terms
                 own = 2 * terms * size(result)
             elif name == "gather":
-                own = cost.RANDOM_ACCESS * size(eqn.invars[1]) + 4 * size(result)
+                own = self.costs.random_access * size(eqn.invars[1]) + 4 * size(result)
             operations = terms * (before.operations + (name not in VIEWS))
             parts = {
                 result: Effort(before.arithmetic + own, before.traffic, operations, before.gathers + (name == "gather"))
@@ -163,32 +173,51 @@ class _Efforts:
         self.parts[result] = parts
 
 
-def efforts(eqns: Sequence[JaxprEqn]) -> dict[Var, Effort]:
+def efforts(eqns: Sequence[JaxprEqn], costs: CostModel) -> dict[Var, Effort]:
     """What it takes to compute each value from the equations' free variables."""
-    known = _Efforts()
+    known = _Efforts(costs)
     for eqn in eqns:
         for result in eqn.outvars:
             known.add(eqn, result)
     return {var: _total(parts) for var, parts in known.parts.items()}
 
 
-def choose(eqns: Sequence[JaxprEqn], outputs: Sequence[Var], recompute: Recompute) -> set[Var]:
+def is_sparse_update(eqn: JaxprEqn) -> bool:
+    """Whether a scatter changes so little of its operand that copying that would be most of its cost."""
+    return eqn.primitive.name in SCATTERS and 2 * size(accumulations.updates_of(eqn)) <= size(eqn.outvars[0])
+
+
+def _read_before_updates(eqns: Sequence[JaxprEqn]) -> set[Var]:
+    """The small parts that are read of an array that is also updated. Once they are stored, it can be overwritten."""
+    whole = {var: size(var) for eqn in eqns if is_sparse_update(eqn) for var in variables(eqn.invars[:1])}
+    parts = set()
+    for eqn in eqns if whole else ():
+        for source in variables(eqn.invars[:1]):
+            if source in whole and eqn.primitive.name in MOVES:
+                if 2 * size(eqn.outvars[0]) <= whole[source]:
+                    parts.update(eqn.outvars)
+                elif eqn.primitive.name in VIEWS:
+                    whole.update(dict.fromkeys(eqn.outvars, whole[source]))
+    return parts
+
+
+def choose(eqns: Sequence[JaxprEqn], outputs: Sequence[Var], recompute: Recompute, costs: CostModel) -> set[Var]:
     """The values to store. They include each one that would be computed twice and may not be."""
-    made, short, stored = producers(eqns), written_out(eqns), set(outputs)
-    for eqn in eqns:
-        name = eqn.primitive.name
-        if name in SCATTERS or (name in REDUCTIONS and eqn.outvars[0] not in short):
-            stored.add(eqn.outvars[0])
-        if name in SCATTERS and fill_value(eqn.invars[0], made) is None and eqn.invars[0] in made:
+    made, stored = producers(eqns), {*outputs, *_read_before_updates(eqns)}
+    for eqn in filter(is_accumulated, eqns):
+        stored.add(eqn.outvars[0])
+        if eqn.primitive.name in SCATTERS and fill_value(eqn.invars[0], made) is None and eqn.invars[0] in made:
             stored.add(eqn.invars[0])
-    demands, known = _demands(eqns, stored), _Efforts()
+    demands, known = _demands(eqns, stored), _Efforts(costs)
     for eqn in eqns:
         is_view = eqn.primitive.name in VIEWS
         for result in eqn.outvars:
             if result in stored:
                 continue
             known.add(eqn, result)
-            if not is_view and _is_better_stored(result, _total(known.parts[result]), demands[result], recompute):
+            if not is_view and _is_better_stored(
+                result, _total(known.parts[result]), demands[result], recompute, costs
+            ):
                 stored.add(result)
                 del known.parts[result]
     return stored

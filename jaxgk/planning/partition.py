@@ -1,238 +1,193 @@
-"""Ways to cut definitions into rows, and what each way costs.
+"""Ways to cut statements into rows, and what each way costs.
 
-A sweep runs its definitions one block of rows at a time. Definitions can share a sweep when each reads of the
+A sweep runs its statements one block of rows at a time. Statements can share a sweep when each reads of the
 others only what the same row has produced, since that is still in cache and needs no other task.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from jaxgk.loops import index as ix
+from jaxgk.loops import nest, rows
 from jaxgk.loops.expr import substitute, walk
-from jaxgk.loops.index import Buffer, Index
+from jaxgk.loops.index import LANES, SHORT, Buffer, Index, points
+from jaxgk.loops.plan import Merge, Sweep
+from jaxgk.loops.rows import Span
+from jaxgk.loops.statement import Statement
 from jaxgk.planning import cost
-from jaxgk.planning.definitions import Definition
 from jaxgk.planning.targets import Target
 
-Span = tuple[Index, ...]  # the axes of a definition's domain that, flattened, count the rows
-Collisions = Literal["none", "private", "owned", "atomic"]
 MAX_OWNERS = 16  # every owner scans all the indices
 
 
-def row_axis(count: int) -> Index:
-    return ix.axis("row", count)
-
-
-def row_indices(span: Span) -> dict[Index, Index]:
-    """Each axis of a span in terms of the row."""
-    return dict(zip(span, ix.unflatten(row_axis(cost.points(span)), [axis.extent for axis in span]), strict=True))
-
-
-def row_of(span: Span) -> Index:
-    return ix.flatten(span, [axis.extent for axis in span])
-
-
-class _Access(NamedTuple):
-    step: int | None  # from one row to the next, apart from indices in the data; None if that varies
-    stride: int  # the same if the element's offset tells its row, and otherwise 0
-
-
-@functools.lru_cache(4096)
-def _access(offset: Index, size: int, span: Span) -> _Access:
-    if not span:
-        return _Access(0, size)
-    factors = dict(offset.terms)
-    step = factors.get(span[-1], 0)
-    rest = offset - row_of(span) * step
-    if any(atom.op != "data" and not atom.axes.isdisjoint(span) for atom, _ in rest.terms):
-        return _Access(None, 0)
-    period = step * cost.points(span)
-    return _Access(step, step if step > 0 and size % period == 0 and (rest % period).high < step else 0)
-
-
-def stride(offset: Index, buffer: Buffer, span: Span) -> int:
-    """`s` such that row r touches only the offsets where `offset // s % rows == r`, or 0."""
-    return _access(offset, buffer.size, span).stride
-
-
-class Partition(NamedTuple):
-    """How rows are shared out, and how tasks that write to the same element are kept apart."""
+class Sharing(NamedTuple):
+    """How rows are best shared out."""
 
     time: float
     tasks: int
-    collisions: Collisions
+    merge: Merge | None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Rows:
-    """One way to cut some definitions into the same number of rows."""
-
-    target: Target
-    count: int
-    spans: dict[Definition, Span]
-    reads: dict[tuple[Buffer, int], float]  # the cost of each read, by its stride, or else minus its step
-    writes: dict[Buffer, int]  # the stride at which others in the sweep may read it, or 0
-    work: float  # apart from the reads
-    local_bytes: int  # of one row's values
-    private_bytes: float  # of one task's partial results
-    owners: frozenset[Index | None]  # the indices by which colliding rows could be shared out
-
-    def join(self, other: Rows) -> Rows | None:
-        """Both in one sweep, if they can be. They must have the same count."""
-        reads, writes, local = {}, self.writes | other.writes, self.local_bytes + other.local_bytes
-        for (buffer, step), price in (*self.reads.items(), *other.reads.items()):
-            if buffer not in writes:
-                reads[buffer, step] = price
-            elif step > 0 and step == writes[buffer]:
-                local += buffer.size // self.count * max(buffer.dtype.itemsize, 4)
-            else:
-                return None
-        if local > self.target.local_bytes:
+def joined(first: Sweep, second: Sweep, target: Target) -> Sweep | None:
+    """Both in one sweep, if they can be. They must have the same count."""
+    reads, writes, local = {}, first.writes | second.writes, first.local_bytes + second.local_bytes
+    for (buffer, step), price in (*first.reads.items(), *second.reads.items()):
+        if buffer not in writes:
+            reads[buffer, step] = price
+        elif step > 0 and step == writes[buffer]:
+            local += first.row_bytes(buffer)
+        else:
             return None
-        work, private = self.work + other.work, self.private_bytes + other.private_bytes
-        return Rows(
-            self.target,
-            self.count,
-            self.spans | other.spans,
-            reads,
-            writes,
-            work,
-            local,
-            private,
-            self.owners | other.owners,
-        )
-
-    @functools.cached_property
-    def total_work(self) -> float:
-        return self.work + sum(self.reads.values())
-
-    def _can_be_owned(self) -> bool:
-        """Whether one index tells where all of a row's colliding writes go, and is known before the row runs."""
-        owner, *others = self.owners
-        return bool(owner and not others and not any(n.op == "load" and n.attr in self.writes for n in walk([owner])))
-
-    @functools.cached_property
-    def partition(self) -> Partition:
-        work = self.total_work
-        # Tasks with little to merge pay sooner.
-        eagerness = 4 if self.private_bytes <= cost.CACHE_BYTES // 16 else 1
-        tasks = cost.tasks_for(eagerness * work, self.count)
-        # Among equals, the finest rows leave the fewest tails.
-        launch = cost.LAUNCH - math.log(self.count)
-        if self.target.name != "cpu":
-            merging = self.private_bytes if self.owners and math.isfinite(self.private_bytes) else 0
-            time = cost.elapsed(work, self.count, self.target.cores) + merging * cost.MEMORY_BYTE
-            return Partition(launch + time, tasks, "atomic" if self.owners else "none")
-        if not self.owners:
-            return Partition(launch + cost.elapsed(work, self.count), tasks, "none")
-        room = max(cost.PRIVATE_BYTES, sum(buffer.nbytes for buffer, _ in self.reads) / 64)
-        merging = 4 * cost.MEMORY_BYTE * self.private_bytes
-        # Copies beyond the usual number of cores must be all but free.
-        affordable = max(min(work / 2 / merging, cost.CORES), work / 100 / merging)
-        most = max(1, int(min(self.count, room / self.private_bytes, affordable)))
-        copies = cost.tasks_for(eagerness * work, most)
-        extra = 0 if most == 1 else merging * copies
-        best = Partition(launch + cost.elapsed(work + extra, cost.tasks_for(math.inf, most)), copies, "private")
-        if tasks > 1 and self._can_be_owned():
-            # Each owner scans all the indices, and then picks its rows out of every array.
-            scan = 1.5 * cost.RANDOM_ACCESS * self.count
-            # The scan is scalar, and has room for a few operations beside its store.
-            operations = sum(cost.operation(node.op) for node in walk(filter(None, self.owners)))
-            time = launch + 2 * scan + max(operations - 12, 0) * cost.LANES * self.count
-            # Narrow rows share cache lines, so all owners read all of every array.
-            is_narrow = all(cost.points(d.domain) <= cost.SHORT * self.count for d in self.spans)
-            cores = cost.MEMORY_CORES if is_narrow else cost.CORES
-            time += cost.elapsed(work + scan * len(self.reads), self.count, cores)
-            best = min(best, Partition(time, min(tasks, MAX_OWNERS), "owned"))
-        return best
+    if local > target.local_bytes:
+        return None
+    statements, spans = first.statements + second.statements, first.spans | second.spans
+    work, private = first.work + second.work, first.private_bytes + second.private_bytes
+    return Sweep(statements, first.count, spans, reads, writes, work, local, private, first.owners | second.owners)
 
 
-def collides(definition: Definition, span: Span) -> bool:
-    """Whether different rows can write to the same element."""
-    return not (definition.unique or stride(definition.offset, definition.buffer, span))
+def _can_be_owned(sweep: Sweep) -> bool:
+    """Whether one index tells where all of a row's colliding writes go, and is known before the row runs."""
+    owner, *others = sweep.owners
+    return bool(owner and not others and not any(n.op == "load" and n.attr in sweep.writes for n in walk([owner])))
 
 
-def _blocks(count: int) -> float:
-    return max(min(count, cost.CORES), count / 32)
+def _with_private_copies(sweep: Sweep, work: float, eagerness: int, target: Target) -> Sharing:
+    room = min(max(target.private_bytes, sum(buffer.nbytes for buffer, _ in sweep.reads) / 64), target.scratch_bytes)
+    merging = 4 * target.memory_byte * sweep.private_bytes
+    # Copies beyond the usual number of cores must be all but free.
+    affordable = max(min(work / 2 / merging, target.cores), work / 100 / merging)
+    most = max(1, int(min(sweep.count, room / sweep.private_bytes, affordable)))
+    copies = target.tasks_for(eagerness * work, most)
+    extra = 0 if most == 1 else merging * copies
+    return Sharing(target.elapsed(work + extra, target.tasks_for(math.inf, most)), copies, Merge.PRIVATE)
 
 
-def _moving(buffer: Buffer, offset: Index, span: Span) -> float:
-    """The cost of one access, over the whole domain."""
-    count, access = cost.points(span), _access(offset, buffer.size, span)
-    points = cost.points(offset.axes)
-    price = cost.traffic(buffer.nbytes) * min(1, points / buffer.size)
+def _with_owners(sweep: Sweep, work: float, tasks: int, target: Target) -> Sharing:
+    """Each owner scans all the indices, and then picks its rows out of every array."""
+    scan = 1.5 * target.random_access * sweep.count
+    # The scan is scalar, and has room for a few operations beside its store.
+    operations = sum(cost.operation(node.op) for node in walk(filter(None, sweep.owners)))
+    time = 2 * scan + max(operations - 12, 0) * LANES * sweep.count
+    # Narrow rows share cache lines, so all owners read all of every array.
+    is_narrow = all(points(s.axes) <= SHORT * sweep.count for s in sweep.statements)
+    time += target.elapsed(work + scan * len(sweep.reads), sweep.count, target.memory_cores if is_narrow else None)
+    return Sharing(time, min(tasks, MAX_OWNERS), Merge.OWNED)
+
+
+def sharing(sweep: Sweep, target: Target) -> Sharing:
+    work = sweep.work + sum(sweep.reads.values())
+    # Tasks with little to merge pay sooner.
+    eagerness = 4 if sweep.private_bytes <= target.cache_bytes // 16 else 1
+    tasks = target.tasks_for(eagerness * work, sweep.count)
+    if target.merge is not Merge.PRIVATE:  # tasks cost nothing to start or to keep apart
+        merging = sweep.private_bytes if math.isfinite(sweep.private_bytes) else 0
+        time = target.elapsed(work, sweep.count) + merging * target.memory_byte
+        best = Sharing(time, target.max_tasks, target.merge if sweep.owners else None)
+    elif not sweep.owners:
+        best = Sharing(target.elapsed(work, sweep.count), tasks, None)
+    else:
+        best = _with_private_copies(sweep, work, eagerness, target)
+        if tasks > 1 and _can_be_owned(sweep):
+            best = min(best, _with_owners(sweep, work, tasks, target), key=lambda option: option.time)
+    # Among equals, the finest rows leave the fewest tails.
+    return best._replace(time=best.time + target.launch - math.log(sweep.count))
+
+
+def _blocks(count: int, target: Target) -> float:
+    return max(min(count, target.cores), count / 32)
+
+
+def _moving(buffer: Buffer, offset: Index, span: Span, target: Target) -> float:
+    """The cost of one access, over all of a statement's points."""
+    count, access, touched = points(span), rows.access(offset, buffer.size, span), points(offset.axes)
+    whole, is_large = target.traffic(buffer.nbytes), buffer.nbytes > target.cache_bytes
+    price = whole * min(1, touched / buffer.size)
     for atom, _ in offset.terms:
         if atom.op == "data":
-            price += (
-                cost.RANDOM_ACCESS * cost.points(atom.axes) + cost.traffic(buffer.nbytes) / buffer.size * points / 4
-            )
+            price += target.random_access * points(atom.axes) + whole / buffer.size * touched / 4
     if access.step is None:
-        is_scattered = buffer.nbytes > cost.CACHE_BYTES and offset.terms[-1][0] in span[:-1]  # rows come back to a line
-        return price * (4 if is_scattered else 1) + cost.RANDOM_ACCESS * count
+        is_scattered = is_large and offset.terms[-1][0] in span[:-1]  # rows come back to a line
+        return price * (4 if is_scattered else 1) + target.random_access * count
     if offset.axes.isdisjoint(span):  # it is read again for each block
-        return price * _blocks(count)
+        return price * _blocks(count, target)
     run = abs(access.step) * count
-    if 0 < run < points:  # a block is many pieces
-        is_scattered = buffer.nbytes > cost.CACHE_BYTES and run * buffer.dtype.itemsize < 1024 * cost.CORES
-        return price * (3 if is_scattered else 1.2)
+    if 0 < run < touched:  # a block is many pieces
+        return price * (3 if is_large and run * buffer.dtype.itemsize < 1024 * target.cores else 1.2)
     return price
 
 
 @functools.lru_cache(4096)
-def _poor_vectors(domain: Span, span: Span, accesses: tuple[tuple[Index, int], ...], arithmetic: float) -> float:
+def _poor_vectors(statement: Statement, span: Span, random_access: float) -> float:
     """What the best choice of a vector axis loses to idle lanes and to elements that are not adjacent."""
+    accesses = [(node.args[0], node.attr.size) for node in statement.loads] + [
+        (statement.offset, statement.buffer.size)
+    ]
 
     def loss(vector: Span) -> float:
-        total = arithmetic * (max(cost.LANES / cost.points(vector), 1) - 1)
+        total = cost.of_statement(statement) * (max(LANES / points(vector), 1) - 1)
         for offset, size in accesses:
-            step = _access(offset, size, vector).step
+            step = rows.access(offset, size, vector).step
             if step is None:  # it then varies with all of the vector's axes
-                total += cost.points({*offset.axes, *vector}) * cost.RANDOM_ACCESS
+                total += points({*offset.axes, *vector}) * random_access
             else:
-                total += cost.points(offset.axes) * min(3 * max(abs(step) - 1, 0), 12)
+                total += points(offset.axes) * min(3 * max(abs(step) - 1, 0), 12)
         return total
 
-    return min(map(loss, [span, *((axis,) for axis in domain if axis not in span and axis.extent > cost.SHORT)]))
+    return min(map(loss, [span, *((axis,) for axis in statement.axes if axis not in span and axis.extent > SHORT)]))
 
 
-def cut(definition: Definition, span: Span, target: Target) -> Rows:
-    buffer, count = definition.buffer, cost.points(span)
+def _reads(statement: Statement, span: Span, target: Target) -> dict[tuple[Buffer, int], float]:
     reads: dict[tuple[Buffer, int], float] = {}
-    for node in definition.loads:
-        access = _access(node.args[0], node.attr.size, span)
+    for node in statement.loads:
+        access = rows.access(node.args[0], node.attr.size, span)
         key = node.attr, access.stride or -abs(access.step or 0)
-        reads[key] = max(reads.get(key, 0), _moving(node.attr, node.args[0], span))
+        reads[key] = max(reads.get(key, 0), _moving(node.attr, node.args[0], span, target))
     loaded = {source for source, _ in reads}
-    for source in definition.reads:
-        if source not in loaded or source == definition.start:
+    for source in statement.reads:
+        if source not in loaded or source == statement.start:
             reads.setdefault((source, 0), 0)
-    own = 0 if definition.start is not None else stride(definition.offset, buffer, span)
-    wide = buffer.size * definition.accumulator.itemsize
+    return reads
+
+
+def _work(statement: Statement, span: Span, target: Target) -> float:
+    work = cost.of_statement(statement) + _poor_vectors(statement, span, target.random_access)
+    picking = nest.picking_axis(statement)
+    if picking and picking in span and picking.extent > SHORT:  # every row computes every piece
+        work += cost.of_statement(statement)
+    repeated = (node for node in statement.nodes if node.axes and node.axes.isdisjoint(span))
+    work += (_blocks(points(span), target) - 1) * cost.arithmetic(repeated)
+    summed = set(statement.axes) - statement.offset.axes
+    if not statement.scatters and summed and summed < set(span):  # no two terms can meet in a register
+        work += target.update * points(statement.axes)
+    return work + 2 * _moving(statement.buffer, statement.offset, span, target)
+
+
+def cut(statement: Statement, span: Span, target: Target) -> Sweep:
+    """The sweep of one statement whose rows are the points of `span`."""
+    buffer, count = statement.buffer, points(span)
+    own = 0 if statement.scatters else rows.stride(statement.offset, buffer, span)
+    wide = buffer.size * statement.accumulator.itemsize
     private, owners = 0.0, frozenset[Index | None]()
-    if collides(definition, span):
-        private, leading = math.inf if definition.combine == "set" else wide, definition.leading
+    if rows.collides(statement, span):
+        private, leading = math.inf if statement.combine == "set" else wide, statement.leading
         is_ownable = leading is not None and leading.axes <= set(span)
-        owners = frozenset(substitute([leading], row_indices(span)) if leading and is_ownable else [None])
-    accesses = (*((node.args[0], node.attr.size) for node in definition.loads), (definition.offset, buffer.size))
-    work = definition.arithmetic + _poor_vectors(definition.domain, span, accesses, definition.arithmetic)
-    work += (_blocks(count) - 1) * cost.arithmetic(n for n in definition.nodes if n.axes and n.axes.isdisjoint(span))
-    summed = set(definition.domain) - definition.offset.axes
-    if definition.start is None and summed and summed < set(span):  # no two terms can meet in a register
-        work += cost.UPDATE * cost.points(definition.domain)
-    work += 2 * _moving(buffer, definition.offset, span)
-    local = wide // count if own and definition.combine else 0
-    return Rows(target, count, {definition: span}, reads, {buffer: own}, work, local, private, owners)
+        owners = frozenset(substitute([leading], rows.row_indices(span)) if leading and is_ownable else [None])
+    local = wide // count if own and statement.combine else 0
+    reads, work = _reads(statement, span, target), _work(statement, span, target)
+    return Sweep((statement,), count, {buffer: span}, reads, {buffer: own}, work, local, private, owners)
 
 
-def ways(definition: Definition, target: Target, may_split: bool) -> list[Rows]:
-    """The ways to cut one definition. Rows collide only if its terms `may_split`, or if there is no other way."""
-    domain = definition.domain
-    spans = [domain[start:stop] for start in range(len(domain)) for stop in range(start + 1, len(domain) + 1)] or [()]
-    if target.name != "cpu":  # threads that take whole columns would not read neighbouring elements
-        spans = [span for span in spans if span[:1] == domain[:1] or definition.offset.axes.isdisjoint(span)]
-    fitting = [rows for span in spans if (rows := cut(definition, span, target)).local_bytes <= target.local_bytes]
-    return [rows for rows in fitting if may_split or not rows.owners] or fitting
+def cuts(statement: Statement, target: Target, splits: bool | None) -> list[Sweep]:
+    """The sweeps of one statement. As far as there is a choice, their rows collide if it `splits`, and else not."""
+    axes = statement.axes
+    spans = [axes[start:stop] for start in range(len(axes)) for stop in range(start + 1, len(axes) + 1)] or [()]
+    if (
+        not target.indexes_freely and splits is not False
+    ):  # threads that take whole columns would not read neighbouring elements
+        spans = [
+            span for span in spans if span[:1] == axes[:1] or (not splits and statement.offset.axes.isdisjoint(span))
+        ]
+    fitting = [sweep for span in spans if (sweep := cut(statement, span, target)).local_bytes <= target.local_bytes]
+    if statement.widened is not None and statement.buffer.size * statement.widened.itemsize > target.scratch_bytes:
+        splits = False
+    return [sweep for sweep in fitting if splits in (None, bool(sweep.owners))] or fitting

@@ -1,15 +1,17 @@
 """Target profiles: what each kind of device clusters, and which of its sums it splits."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxgk.loops.expr import F32
+from jaxgk.loops.expr import BF16, F32
+from jaxgk.loops.plan import MAX_TASKS, Merge
 from jaxgk.ops.accumulations import REDUCTIONS, SCATTERS, Domain
 from jaxgk.ops.rules import RULES
-from jaxgk.planning import cost
+from jaxgk.planning.cost import CostModel
 
 GPU_LONG_ROW = 1024
 ASCEND_CORES = 32
@@ -33,26 +35,88 @@ def _splits_on_ascend(space: Domain, dtype: np.dtype) -> bool:
     return dtype == F32 and math.prod(space.shape[: min(space.reduced, default=0)]) < ASCEND_CORES
 
 
-class Target(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Target(CostModel):
     name: str
     levels: dict[str, int]  # of each clusterable primitive
-    wide_products: bool  # whether matrix products of any shape are clustered, and not only thin ones
     splits: Callable[[Domain, np.dtype], bool] | None  # None leaves it to the way that rows are cut
-    cores: int  # how many rows it takes to keep the device busy
+    merge: Merge  # of colliding writes, unless there is a reason for another
     local_bytes: int  # what the values of one row may take
     tile_bytes: int  # the least that the temporaries of one tile take, and still keep the device busy
+    emulated: frozenset[np.dtype] = frozenset()  # types that XLA converts before it simplifies, and so does not
+    clusters_products: bool = False  # of any shape, and not only thin ones
+    has_product_kernels: bool = False
+    holds_complex: bool = False
+    indexes_freely: bool = False  # whether rows can be any axes, and windows, prefixes and samplers be indexed
+    gathers: bool = True  # as well as XLA does
+    outruns_xla: bool = False  # even on a single stream
+    manages_memory: bool = False  # whether kernels fill, allocate and overwrite arrays themselves
+
+    def replace(self, **changes: Any) -> "Target":
+        return dataclasses.replace(self, **changes)
 
 
-TARGETS = {
-    "cpu": Target("cpu", _LEVELS, False, None, cost.CORES, 128 * 1024, 4 * 2**20),
-    "gpu": Target("gpu", _LEVELS, False, _splits_on_gpu, 256, 20 * 1024, 256 * 2**20),
-    "tpu": Target(
-        "tpu",
-        {name: n for name, n in _LEVELS.items() if name not in _NOT_ON_TPU},
-        True,
-        _splits_on_ascend,
-        8,
-        128 * 1024,
-        256 * 2**20,
-    ),
-}
+KIB, MIB = 2**10, 2**20
+_CPU = Target(
+    name="cpu",
+    levels=_LEVELS,
+    splits=None,
+    merge=Merge.PRIVATE,
+    local_bytes=128 * KIB,
+    tile_bytes=4 * MIB,
+    emulated=frozenset({BF16}),
+    has_product_kernels=True,
+    holds_complex=True,
+    indexes_freely=True,
+    outruns_xla=True,
+    manages_memory=True,
+    cores=8,
+    memory_cores=3,
+    max_tasks=MAX_TASKS,
+    cache_bytes=512 * KIB,
+    fresh_bytes=32 * MIB,  # glibc's threshold
+    memory_byte=6.0,
+    cache_byte=0.5,
+    random_access=40.0,
+    update=8.0,
+    launch=2e5,
+    task=4e6,
+    private_bytes=4 * MIB,
+)
+_GPU = Target(
+    name="gpu",
+    levels=_LEVELS,
+    splits=_splits_on_gpu,
+    merge=Merge.ATOMIC,
+    local_bytes=20 * KIB,
+    tile_bytes=256 * MIB,
+    cores=256,
+    memory_cores=96,
+    max_tasks=132 * 8,  # blocks that fill an H100
+    cache_bytes=256 * KIB,  # of one multiprocessor
+    fresh_bytes=math.inf,
+    memory_byte=6.0,
+    cache_byte=0.5,
+    random_access=40.0,
+    update=8.0,
+    launch=2e5,
+    task=4e6,
+    private_bytes=32 * MIB,
+)
+_TPU = _GPU.replace(
+    name="tpu",
+    levels={name: level for name, level in _LEVELS.items() if name not in _NOT_ON_TPU},
+    splits=_splits_on_ascend,
+    merge=Merge.SEQUENTIAL,
+    local_bytes=128 * KIB,
+    clusters_products=True,
+    gathers=False,
+    cores=8,
+    memory_cores=3,
+    cache_bytes=MIB,  # of one block in VMEM
+)
+TARGETS = {target.name: target for target in (_CPU, _GPU, _TPU)}
+
+
+def cpu() -> Target:
+    return TARGETS["cpu"]

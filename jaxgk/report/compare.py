@@ -7,28 +7,56 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgk import api, options
+from jaxgk import api, compat, options
 from jaxgk.options import size_as_text as size
-from jaxgk.passes.memory.plan import MemoryLimitError
 from jaxgk.report import agreement, memory, timing
 from jaxgk.report.comparison import Comparison, Limited, Measurement
 from jaxgk.report.progress import progress
+from jaxgk.staging.limits import MemoryLimitError
+from jaxgk.staging.tracing import as_plain_jit, name_of
 
 
 class _Contender:
     """A jitted function that has been called once."""
 
-    def __init__(self, jitted: Any, args: Any, kwargs: Any, seconds_so_far: float = 0) -> None:
-        self.jitted, self.call = jitted, functools.partial(timing.finished, jitted, args, kwargs)
-        seconds, self.results = timing.timed(self.call)
+    def __init__(self, jitted: Any, arguments: Callable[[], tuple[Any, Any]], seconds_so_far: float = 0) -> None:
+        self.timer = timing.Timer(jitted, arguments)
+        seconds, self.results = self.timer.call()
         self.first_call_seconds = seconds_so_far + seconds
 
 
-def _baseline(jitted: Any, args: Any, kwargs: Any) -> _Contender | str:
+class _Baseline:
+    """A jitted function, in which any optimized ones are merely jitted too."""
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with as_plain_jit(True):
+            return self._jitted(*args, **kwargs)
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        with as_plain_jit(True):
+            return self._jitted.trace(*args, **kwargs)
+
+
+def _with_copies(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments, with copies of those that the function takes as donations."""
+    numbers, names = compat.donated_arguments(jitted)
+    positions = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
+
+    def copied(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, tree)
+
+    args = tuple(copied(arg) if position in positions else arg for position, arg in enumerate(args))
+    return args, {name: copied(arg) if name in names else arg for name, arg in kwargs.items()}
+
+
+def _first_of_jit(baseline: _Baseline, arguments: Callable[[], tuple[Any, Any]]) -> _Contender | str:
     """jit's run, or why there is none. A process that takes too much of the host's memory is killed with no error."""
     try:
-        seconds, reason = timing.timed(lambda: memory.why_too_large(jitted, args, kwargs))
-        return reason or _Contender(jitted, args, kwargs, seconds)
+        seconds, reason = timing.timed(lambda: memory.why_too_large(baseline, *arguments()))
+        return reason or _Contender(baseline, arguments, seconds)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -40,14 +68,16 @@ def _measure(
 ) -> Comparison:
     begin("first call of jax.jit")
     jitted = jax.jit(function, **options.parse(keywords)[1])
-    baseline, verdicts = _baseline(jitted, args, kwargs), []
+    plain, arguments = _Baseline(jitted), functools.partial(_with_copies, jitted, args, kwargs)
+    baseline, verdicts = _first_of_jit(plain, arguments), []
 
     def wider(*args: Any, **kwargs: Any) -> Any:
-        return None if memory.why_too_large(jitted, args, kwargs) else jitted(*args, **kwargs)
+        args, kwargs = _with_copies(jitted, args, kwargs)
+        return None if memory.why_too_large(plain, args, kwargs) else plain(*args, **kwargs)
 
     def first_call(label: str, **changes: Any) -> _Contender:
         begin(f"first call of {label}")
-        contender = _Contender(api.optimize(function, **keywords | changes), args, kwargs)
+        contender = _Contender(api.optimize(function, **keywords | changes), arguments)
         if isinstance(baseline, _Contender):
             exact = functools.partial(agreement.in_float64, wider, args, kwargs)
             verdicts.append(agreement.judge(contender.results, baseline.results, exact))
@@ -66,13 +96,15 @@ def _measure(
     for contender in contenders.values():
         contender.results = None
     begin("measuring memory")
-    peaks = [peak(contender.jitted, *args, **kwargs) for contender in contenders.values()]
+    peaks = {label: peak(contender.timer.function, *arguments()) for label, contender in contenders.items()}
     begin("timing")
-    times = timing.fastest([contender.call for contender in contenders.values()])
-    firsts = (contender.first_call_seconds for contender in contenders.values())
-    measured = dict(zip(contenders, map(Measurement, times, firsts, peaks), strict=True))
+    timing.fastest([contender.timer for contender in contenders.values()])
+    measured = {
+        label: Measurement(entry.timer.best, entry.first_call_seconds, peaks[label], entry.timer.system_seconds)
+        for label, entry in contenders.items()
+    }
     return Comparison(
-        api.name_of(function),
+        name_of(function),
         measured.get("jit"),
         measured["jaxgk"],
         method,
@@ -93,7 +125,7 @@ def compare(
     True
 
     Args:
-        function: The function to measure. It is called many times, so its arguments are never donated.
+        function: The function to measure. It may be optimized already. What it takes as donations are copies.
         memory_limits: Values of `memory_limit` under which to measure it as well.
         **keywords: Those of `jaxgk.optimize`.
 
@@ -101,7 +133,7 @@ def compare(
         A function from arguments to a `Comparison`.
     """
     api.check_function("compare", function)
-    keywords = {name: value for name, value in keywords.items() if not name.startswith("donate_arg")}
+    function, keywords = api.unwrapped(function, keywords)
     options.parse(keywords)
     if isinstance(memory_limits, str) or not isinstance(memory_limits, Iterable):
         raise TypeError(f'memory_limits must be a list of sizes, such as ["1GiB", "200MiB"], not {memory_limits!r}.')
@@ -114,7 +146,7 @@ def compare(
             )
         # Otherwise every timed call would include the transfer.
         args, kwargs = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
-        with progress(api.name_of(function), 4 + len(limits)) as begin:
+        with progress(name_of(function), 4 + len(limits)) as begin:
             return _measure(function, keywords, limits, args, kwargs, begin)
 
     return measure

@@ -14,6 +14,7 @@ class Measurement:
     seconds: float  # of the fastest call
     first_call_seconds: float
     peak_bytes: int  # working memory, apart from arguments and results
+    system_seconds: float = 0  # the part of `seconds` that the operating system takes, mostly to map fresh pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,13 @@ class Comparison:
     @property
     def speedup(self) -> float | None:
         return self.jit.seconds / self.jaxgk.seconds if self.jit else None
+
+    @property
+    def is_mostly_the_allocator(self) -> bool:
+        """Whether most of a gain is time that jit would not lose under an allocator that keeps freed memory."""
+        if not self.jit or self.jit.seconds < 1.1 * self.jaxgk.seconds or self.jit.peak_bytes <= NOISE_BYTES:
+            return False
+        return 2 * (self.jit.system_seconds - self.jaxgk.system_seconds) > self.jit.seconds - self.jaxgk.seconds
 
     @property
     def memory_ratio(self) -> float | None:
@@ -77,11 +85,19 @@ class Comparison:
             verdict = "results agree" if self.agrees else "RESULTS DIFFER"
             summary = f"{self.speedup:.2f}x the speed, {self.memory_ratio:.1f}x less memory; "
             summary += f"{verdict} (relative difference {self.error:.1e})"
+        notes = []
+        if self.jit and self.is_mostly_the_allocator:
+            ratio = (self.jit.seconds - self.jit.system_seconds) / (self.jaxgk.seconds - self.jaxgk.system_seconds)
+            notes.append(
+                "Most of the gain is the allocator's: jit waits for fresh pages. "
+                f"With one that keeps freed memory, such as tcmalloc, expect about {ratio:.1f}x."
+            )
         return [
             f"{self.name}: {summary}",
             Table(("measured", "time", f"working memory ({self.memory_method})", "first call"), rows),
+            *notes,
             *(
-                f"No plan fits {size(entry.limit)}. The least is predicted to be {size(entry.least_bytes)}."
+                f"No plan fits {size(entry.limit)}. The least is {size(entry.least_bytes)}."
                 for entry in self.limited
                 if entry.least_bytes is not None
             ),

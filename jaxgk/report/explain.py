@@ -1,36 +1,47 @@
 """`jaxgk.explain`: what the passes do to a function, and why, without running it."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxgk import api, options
-from jaxgk.graph import compat, liveness
+from jaxgk import api, compat, options
+from jaxgk.graph import liveness
 from jaxgk.graph.kernel import Kernel, is_kernel, maker
-from jaxgk.graph.program import BODY_PARAMS, Program, nbytes, nested, producers
-from jaxgk.ops.rules import VIEWS
-from jaxgk.passes import pipeline
+from jaxgk.graph.program import BODY_PARAMS, Program, nested, producers
+from jaxgk.ops.accumulations import SCATTERS, never_collides
+from jaxgk.ops.atoms import nbytes
+from jaxgk.ops.table import PRODUCTS, VIEWS
 from jaxgk.passes.context import Context
 from jaxgk.passes.fusion import matmul
 from jaxgk.planning import work
-from jaxgk.planning.matmul import PRODUCTS
+from jaxgk.planning.targets import TARGETS
 from jaxgk.report.explanation import Explanation, KernelReport, LeftToXla, ValueReport
-from jaxgk.staging import explicit, shards
-from jaxgk.staging.lowering import context_for
+from jaxgk.staging import door, site
+from jaxgk.staging.primitive import optimized_p
+from jaxgk.staging.site import Site
+from jaxgk.staging.tracing import name_of
 
 LARGEST_BUFFERS = 5
 
 
+def _collides_in_xla(kernel: Kernel) -> bool:
+    made = producers(kernel.eqns)
+    eqns = (made[result] for _, result, _ in kernel.accumulators)
+    return any(eqn.primitive.name not in SCATTERS or not never_collides(eqn) for eqn in eqns)
+
+
+def _recomputed(kernel: Kernel) -> list[Any]:
+    return [] if kernel.is_declined else [var for var in producers(kernel.eqns) if var in kernel.recomputed]
+
+
 def _kernel_report(eqn: JaxprEqn) -> KernelReport:
     kernel = Kernel.of(eqn)
+    is_atomic = kernel.plan.merge is not None if kernel.plan else _collides_in_xla(kernel)
     lines = list(dict.fromkeys(filter(None, map(compat.source_line, kernel.eqns))))
-    return KernelReport(
-        eqn.params["name"], kernel.backend, kernel.primitives, bool(kernel.accumulators), lines, kernel.reason
-    )
+    return KernelReport(eqn.params["name"], kernel.backend, kernel.primitives, is_atomic, lines, kernel.reason)
 
 
 def _value_report(var: Any, eqn: JaxprEqn) -> ValueReport:
@@ -42,7 +53,7 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     name = eqn.primitive.name
     if is_kernel(eqn):
         return Kernel.of(eqn).reason
-    if name in ("clear", "unfilled") or name in BODY_PARAMS:
+    if name in ("clear", "unfilled", "optimized") or name in BODY_PARAMS:
         return None
     if name == "copy":
         return "gives a scatter an accumulator of its own"
@@ -51,50 +62,62 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     return context.refusal(eqn) or ("only rearranges elements" if name in VIEWS else "has nothing to fuse with")
 
 
-def _untouched(name: str, program: Program, context: Context, reason: str) -> Explanation:
-    jaxpr = program.to_jaxpr()
-    return Explanation(name, context.target.name, jaxpr, jaxpr, [], [], 0, 0, [], [LeftToXla(name, reason, None)])
+def _untouched(name: str, target: str, rewrite: door.Rewrite) -> Explanation:
+    jaxpr, left = rewrite.program.to_jaxpr(), [LeftToXla(name, str(rewrite.reason), None)]
+    return Explanation(name, target, jaxpr, jaxpr, [], [], 0, rewrite.checked_bytes or 0, [], left)
 
 
-def _per_shard(program: Program) -> Iterator[Program]:
-    for eqn in (eqn for body in nested(program) for eqn in body.eqns if eqn.primitive.name in ("shard_map", "jit")):
-        body = Program.of(eqn.params["jaxpr"])
-        yield from _per_shard(body) if eqn.primitive.name == "jit" else [shards.on_one_shard(body)]
+def _optimized_within(program: Program) -> Iterator[tuple[JaxprEqn, Any]]:
+    """The equations that are planned by themselves, each with the mesh of the `shard_map` that it is in, if any."""
+    for eqn in (eqn for body in nested(program) for eqn in body.eqns):
+        if eqn.primitive is optimized_p:
+            yield eqn, None
+        elif eqn.primitive.name in ("shard_map", "jit"):
+            inner = _optimized_within(Program.of(eqn.params["jaxpr"]))
+            yield from ((found, mesh or eqn.params.get("mesh")) for found, mesh in inner)
 
 
-def _is_spread(leaf: Any) -> bool:
-    return getattr(getattr(leaf, "sharding", None), "num_devices", 1) > 1
+def _of_part(eqn: JaxprEqn, mesh: Any, name: str, outer: Site) -> Explanation:
+    where = dataclasses.replace(outer, owned={}, shardings={}, manual_mesh=mesh or outer.manual_mesh)
+    return _explanation(name, eqn.params["jaxpr"], eqn.params["options"], where)
 
 
-def _explanation(name: str, written: Program, context: Context) -> Explanation:
-    if not compat.has_only_arrays([*written.constants, *written.inputs], written.eqns):
-        return _untouched(name, written, context, "uses refs, tokens or symbolic shapes")
-    simplified, *_, program = pipeline.run(written, context, name)
-    kernels, recomputed, left, buffers = [], [], [], []
-    for body in nested(program):
-        buffers += [(nbytes(span.var), span) for span in liveness.temporaries(body)]
-        for eqn in body.eqns:
-            if is_kernel(eqn):
-                kernels.append(_kernel_report(eqn))
-                again = (var for var in producers(Kernel.of(eqn).eqns) if var in Kernel.of(eqn).recomputed)
-                recomputed += [_value_report(var, eqn) for var in again]
-            if reason := _reason(eqn, context):
-                what = eqn.params["name"] if is_kernel(eqn) else eqn.primitive.name
-                left.append(LeftToXla(what, reason, compat.source_line(eqn)))
-    largest = [_value_report(s.var, s.eqn) for _, s in sorted(buffers, key=lambda entry: -entry[0])[:LARGEST_BUFFERS]]
-    before = liveness.peak(simplified)
-    return Explanation(
-        name,
-        context.target.name,
-        simplified.to_jaxpr(),
-        program.to_jaxpr(),
-        kernels,
-        recomputed,
-        before,
-        liveness.peak(program),
-        largest,
-        left,
+def _of_rewrite(name: str, rewrite: door.Rewrite, where: Site) -> Explanation:
+    program, context, steps = rewrite.program, rewrite.context, rewrite.steps
+    assert context and steps
+    eqns = [eqn for body in nested(program) for eqn in body.eqns]
+    kernels = [_kernel_report(eqn) for eqn in eqns if is_kernel(eqn)]
+    recomputed = [_value_report(var, eqn) for eqn in eqns if is_kernel(eqn) for var in _recomputed(Kernel.of(eqn))]
+    left = [
+        LeftToXla(eqn.params["name"] if is_kernel(eqn) else eqn.primitive.name, reason, compat.source_line(eqn))
+        for eqn in eqns
+        if (reason := _reason(eqn, context))
+    ]
+    for part in (_of_part(eqn, None, name, where) for eqn in eqns if eqn.primitive is optimized_p):
+        kernels, recomputed, left = kernels + part.kernels, recomputed + part.recomputed, left + part.left_to_xla
+    spans = (
+        span
+        for body in nested(program)
+        for span in liveness.temporaries(body, context.owned if body is program else {})
     )
+    largest = [_value_report(s.var, s.eqn) for s in sorted(spans, key=lambda s: -nbytes(s.var))[:LARGEST_BUFFERS]]
+    written = steps["simplify"]
+    before, after = liveness.peak(written), rewrite.checked_bytes
+    after = liveness.peak(program, context.owned) if after is None else after
+    donated = [(number, context.owned[var]) for number, var in enumerate(program.inputs) if var in context.owned]
+    jaxprs = written.to_jaxpr(), program.to_jaxpr()
+    return Explanation(name, context.target.name, *jaxprs, kernels, recomputed, before, after, largest, left, donated)
+
+
+def _explanation(name: str, jaxpr: Any, ours: options.Options, where: Site) -> Explanation:
+    rewrite = door.rewrite(jaxpr, ours, where, name)
+    if rewrite.context:
+        return _of_rewrite(name, rewrite, where)
+    parts = [(eqn, mesh) for eqn, mesh in _optimized_within(rewrite.program) if mesh]
+    if not parts:
+        return _untouched(name, str(where.target), rewrite)
+    largest = max(parts, key=lambda part: work.of_jaxpr(part[0].params["jaxpr"], TARGETS[str(where.target)]))
+    return _of_part(*largest, f"{name}, one shard of its largest shard_map,", where)
 
 
 def explain(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., Explanation]:
@@ -113,20 +136,13 @@ def explain(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., E
         A function from arguments, which may be `jax.ShapeDtypeStruct`s, to an `Explanation`.
     """
     api.check_function("explain", function)
+    function, keywords = api.unwrapped(function, keywords)
     ours, for_jit = options.parse(keywords)
 
     def report(*args: Any, **kwargs: Any) -> Explanation:
         traced = jax.jit(function, **for_jit).trace(*args, **kwargs)
-        written = Program.of(traced.lojax.jaxpr)
-        donated = itertools.compress(written.inputs, (info.donated for info in jax.tree.leaves(traced.args_info)))
-        context = context_for(ours, ours.target or jax.default_backend())
-        name = api.name_of(function)
-        if not (shards.uses_a_mesh(written) or any(map(_is_spread, jax.tree.leaves((args, kwargs))))):
-            return _explanation(name, written, dataclasses.replace(context, donated=frozenset(donated)))
-        if body := max(_per_shard(explicit.with_shard_maps(written)), key=work.of_jaxpr, default=None):
-            return _explanation(f"{name}, one shard of its largest shard_map,", body, context)
-        return _untouched(
-            name, written, context, "is partitioned by XLA. Wrap it in jax.shard_map to optimize each shard"
-        )
+        jaxpr, donated = traced.lojax.jaxpr, [info.donated for info in jax.tree.leaves(traced.lojax.args_info)]
+        where = site.of_call(Program.of(jaxpr), donated, compat.argument_shardings(traced.lojax), ours)
+        return _explanation(name_of(function), jaxpr, ours, where)
 
     return report

@@ -15,7 +15,7 @@ class KernelReport:
     name: str
     backend: str
     primitives: list[str]
-    atomic: bool  # whether it adds into an explicit accumulator
+    atomic: bool  # whether its writes collide, and so are merged
     source_lines: list[str]
     reason: str | None  # why XLA runs it
 
@@ -50,6 +50,9 @@ class Explanation:
     peak_bytes_after: int
     largest_buffers: list[ValueReport]
     left_to_xla: list[LeftToXla]
+    donated: list[tuple[int, int | None]] = dataclasses.field(
+        default_factory=list
+    )  # inputs, and the outputs they become
 
     def to_dict(self) -> dict[str, Any]:
         """The report in types that JSON has, with the jaxprs as text."""
@@ -65,7 +68,8 @@ class Explanation:
         """Draws predicted working memory along the program, before and after, on two matplotlib axes. Returns them."""
         from jaxgk.report.plots import memory
 
-        return memory.draw(self.name, *self._programs(), axes)
+        before, after = self._programs()
+        return memory.draw(self.name, before, after, {after.inputs[a]: b for a, b in self.donated}, axes)
 
     def plot_graph(self, axes: Any = None) -> Any:
         """Draws the kernels, loops, accumulators and recomputed edges, and returns the matplotlib axes."""

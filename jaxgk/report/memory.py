@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 import psutil
-from jax.extend.core import jaxprs_in_params
 
 from jaxgk.options import size_as_text
+from jaxgk.staging import executables
 
 NOISE_BYTES = 4 * 2**20  # below this, resident size mostly shows the allocator
 _RESET_PEAK = pathlib.Path("/proc/self/clear_refs")
@@ -33,17 +33,23 @@ def settled_bytes() -> int:
     return _resident("VmRSS")
 
 
-def _resident_growth(function: Any, /, *args: Any, **kwargs: Any) -> int:
+def _analysis(function: Any, args: Any, kwargs: Any) -> Any:
+    return function.trace(*args, **kwargs).lower().compile().memory_analysis()
+
+
+def _resident_growth(function: Any, args: Any, kwargs: Any) -> int:
+    analysis = _analysis(function, args, kwargs)
+    jax.block_until_ready((args, kwargs))
     before = settled_bytes()
     _RESET_PEAK.write_text("5")
     results = jax.block_until_ready(function(*args, **kwargs))
-    growth = _resident("VmHWM") - before - sum(leaf.nbytes for leaf in jax.tree.leaves(results))
+    fresh = sum(leaf.nbytes for leaf in jax.tree.leaves(results)) - analysis.alias_size_in_bytes
     # The allocator may have kept the pages of the last call's temporaries.
-    return max(growth, _compiler_estimate(function, *args, **kwargs))
+    return max(_resident("VmHWM") - before - fresh, analysis.temp_size_in_bytes)
 
 
-def _compiler_estimate(function: Any, /, *args: Any, **kwargs: Any) -> int:
-    return function.lower(*args, **kwargs).compile().memory_analysis().temp_size_in_bytes
+def _compiler_estimate(function: Any, args: Any, kwargs: Any) -> int:
+    return _analysis(function, args, kwargs).temp_size_in_bytes
 
 
 def meter(results: Any) -> tuple[str, Callable[..., int]]:
@@ -64,22 +70,12 @@ def _available() -> int:
     return min([psutil.virtual_memory().available, *room])
 
 
-def _largest_value(jaxpr: Any) -> int:
-    avals = (var.aval for eqn in jaxpr.eqns for var in eqn.outvars if isinstance(var.aval, jax.core.ShapedArray))
-    inner = (_largest_value(body) for eqn in jaxpr.eqns for body in jaxprs_in_params(eqn.params))
-    return max([0, *(aval.size * aval.dtype.itemsize for aval in avals), *inner])
-
-
 def why_too_large(jitted: Any, args: Any, kwargs: Any) -> str | None:
     """Compiles a function, and says why calling it could exhaust the host's memory. Other devices raise instead."""
-    traced = jitted.trace(*args, **kwargs)
-    compiled = traced.lower().compile()
-    if compiled.runtime_executable().local_devices()[0].platform != "cpu":
+    compiled = jitted.trace(*args, **kwargs).lower().compile()
+    if not executables.is_on_cpu(compiled):
         return None
-    analysis = compiled.memory_analysis()
-    needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
-    if "kind=kCustom" in compiled.as_text():  # a library's fusion, whose buffers XLA does not count
-        needed = max(needed, 2 * _largest_value(traced.jaxpr))
+    needed = executables.working_bytes(compiled) + compiled.memory_analysis().output_size_in_bytes
     if needed <= 0.9 * _available():
         return None
     return f"it is predicted to need up to {size_as_text(needed)}, and {size_as_text(_available())} is free"

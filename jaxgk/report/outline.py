@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph import compat
+from jaxgk import compat
 from jaxgk.graph.kernel import Kernel, clear_p, is_kernel
-from jaxgk.graph.program import Program, bodies, nbytes, producers, variables
-from jaxgk.ops.rules import VIEWS
+from jaxgk.graph.program import Program, bodies, producers
+from jaxgk.ops.atoms import nbytes, variables
+from jaxgk.ops.table import VIEWS
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from jaxgk.report.tables import brief
 

@@ -11,10 +11,11 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph import compat
+from jaxgk import compat
 from jaxgk.graph.inline import Inliner, is_identity
-from jaxgk.graph.program import Atom, Program, free_variables, map_bodies, producers, shape, splice, variables
+from jaxgk.graph.program import Program, free_variables, map_bodies, producers, splice
 from jaxgk.ops import accumulations, axes
+from jaxgk.ops.atoms import Atom, shape, variables
 
 _ACROSS_DEVICES = {"add": lax.psum, "max": lax.pmax, "min": lax.pmin}
 Placement = dict[Any, axes.Axis]  # for each mesh axis, or tuple of them, the equation's axis that it cuts

@@ -1,6 +1,5 @@
 """Beyond one device. Inside a fully manual `shard_map` a program is one device's, and is rewritten as such."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,27 +7,30 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.interpreters import mlir
 
-from jaxgk.graph import compat
+from jaxgk import compat
 from jaxgk.graph.inline import Inliner
-from jaxgk.graph.program import BODY_PARAMS, Program, evaluate, map_bodies
+from jaxgk.graph.program import BODY_PARAMS, Program, map_bodies, producers
 from jaxgk.options import Options
 from jaxgk.staging.primitive import optimized_p
 
 collective_p = Primitive("collective")
 collective_p.multiple_results = True
-collective_p.def_effectful_abstract_eval(lambda *_, jaxpr: ([local(aval) for aval in jaxpr.out_avals], jaxpr.effects))
+collective_p.def_effectful_abstract_eval(
+    lambda *_, typed: (list(map(local, typed.jaxpr.out_avals)), typed.jaxpr.effects)
+)
 
 
-def lower_as(jaxpr: Any, ctx: Any, *args: Any) -> Any:
-    """Lowers a jaxpr in the place of an equation whose types differ only in what they say about the mesh."""
-    ctx_of_jaxpr = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
-    results = mlir.lower_fun(functools.partial(evaluate, jaxpr), multiple_results=True)(ctx_of_jaxpr, *args)
-    if ctx_of_jaxpr.tokens_out is not None:
-        ctx.set_tokens_out(ctx_of_jaxpr.tokens_out)
-    return results
+mlir.register_lowering(collective_p, lambda ctx, *args, typed: compat.lower_as(typed.jaxpr, ctx, *args))
 
 
-mlir.register_lowering(collective_p, lambda ctx, *args, jaxpr: lower_as(jaxpr, ctx, *args))
+class _Typed:
+    """An equation with the types that it has on the mesh, hidden from whatever looks for sub-jaxprs."""
+
+    def __init__(self, jaxpr: compat.Closed) -> None:
+        self.jaxpr = jaxpr
+
+    def __repr__(self) -> str:
+        return self.jaxpr.eqns[0].primitive.name
 
 
 def local(aval: Any) -> Any:
@@ -48,6 +50,10 @@ def uses_a_mesh(jaxpr: Any, known: dict[int, bool] | None = None) -> bool:
     return known[id(jaxpr)]
 
 
+def mentions_a_mesh(program: Program) -> bool:
+    return any(not var.aval.sharding.mesh.empty for var in (*program.inputs, *producers(program.eqns)))
+
+
 def _needs_its_types(eqn: JaxprEqn) -> bool:
     has_jaxpr = "update_jaxpr" not in eqn.params and any(True for _ in jaxprs_in_params(eqn.params))
     return eqn.primitive.name not in BODY_PARAMS and (has_jaxpr or compat.names_an_axis(eqn))
@@ -60,10 +66,10 @@ class _Localiser(Inliner):
     def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Any]:
         if eqn.primitive.name == "pvary":
             return eqn.invars
-        if _needs_its_types(eqn):
+        if _needs_its_types(eqn) and eqn.primitive.name != "optimized":
             inputs = [Var(atom.aval) for atom in original.invars]
             typed = Program(inputs, [original.replace(invars=inputs)], original.outvars).to_jaxpr()
-            eqn = eqn.replace(primitive=collective_p, params={"jaxpr": typed})
+            eqn = eqn.replace(primitive=collective_p, params={"typed": _Typed(typed)})
         return super().add(eqn, original)
 
 

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from jaxgk.graph import compat
-from jaxgk.graph.program import Program, evaluate, nbytes
+from jaxgk import compat
+from jaxgk.graph.program import Program, evaluate
+from jaxgk.ops.atoms import nbytes
 from jaxgk.options import Options
-from jaxgk.planning import cost, work
-from jaxgk.staging.primitive import bind_traced, optimized_p, staged
+from jaxgk.planning import work
+from jaxgk.planning.targets import TARGETS
+from jaxgk.staging.primitive import bind_traced, optimized_p, staged, traced
 
 
 def _merged(is_chosen: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -22,76 +24,76 @@ def _merged(is_chosen: Sequence[bool], chosen: Sequence[Any], others: Sequence[A
     return [next(remaining) if flag else other for flag, other in zip(is_chosen, others, strict=True)]
 
 
-def _noting_moves(results: list[Any], is_moved: list[bool]) -> list[Any]:
-    """The identity, which records whose tangents are not symbolic zeros.
-
-    Those must stay symbolic: times an infinite derivative further on, a real zero would be NaN.
-    """
-
-    def rule(values: tuple, moves: tuple) -> tuple:
-        is_moved[:] = [not isinstance(move, jax.custom_derivatives.SymbolicZero) for move in moves]
-        return values, moves
-
-    identity = jax.custom_jvp(lambda *values: values)
-    identity.defjvp(rule, symbolic_zeros=True)
-    return list(identity(*results))
-
-
-def _has_scan(jaxpr: Any) -> bool:
-    return any(e.primitive.name == "scan" or any(map(_has_scan, jaxprs_in_params(e.params))) for e in jaxpr.eqns)
-
-
-def _is_better_recomputed(jaxpr: Any, residuals: list[Any], may_be_forward: bool, options: Options) -> bool:
+def _is_better_recomputed(jaxpr: Any, residuals: list[Any], options: Options) -> bool:
     """Whether the linear part should start again from the arguments, so that it can fuse and tile with the rest."""
-    if jaxpr.effects or not all(isinstance(n, int) for x in residuals for n in x.shape):
+    if jaxpr.effects or not all(
+        isinstance(x, jax.ShapeDtypeStruct) and all(isinstance(n, int) for n in x.shape) for x in residuals
+    ):
         return False
-    program, total = Program.of(jaxpr), sum(x.size * x.dtype.itemsize for x in residuals)
-    extra = total - sum(map(nbytes, program.inputs))
-    is_large = extra > max(total / 2, 8 * cost.CACHE_BYTES)
-    if is_large and may_be_forward and _has_scan(jaxpr):  # forward mode needs no history of a scan at all
-        return True
+    total = sum(nbytes(Var(jax.core.ShapedArray(x.shape, x.dtype))) for x in residuals)
+    extra = total - sum(map(nbytes, Program.of(jaxpr).inputs))
     if options.memory_limit is not None:
         return extra > options.memory_limit / 2
-    is_on_cpu = (options.target or jax.default_backend()) == "cpu"
-    keeping = cost.keeping(extra) / (1 if extra >= cost.FRESH_BYTES else 4)
-    return is_on_cpu and is_large and work.of_jaxpr(jaxpr) < keeping
+    target = TARGETS.get(options.target or jax.default_backend())
+    if target is None or not target.pays_for_pages or extra <= max(total / 2, 8 * target.cache_bytes):
+        return False
+    return work.of_jaxpr(jaxpr, target) < target.keeping(extra) / (1 if extra >= target.fresh_bytes else 4)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[list, list]:
-    """Two equations, one for the values and one linear in the tangents, which reverse mode can take apart."""
     is_active = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    is_moved: list[bool] = []
+    pushed, is_moved = compat.jvp_jaxpr(jaxpr, is_active, False)
+    values = staged(lambda: evaluate(pushed, *primals, *itertools.compress(tangents, is_active)), **params)
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
+    return values[: len(zeros)], _merged(is_moved, values[len(zeros) :], zeros)
 
-    active, moves = (tuple(itertools.compress(values, is_active)) for values in (primals, tangents))
 
-    def function(*active: Any) -> list[Any]:
-        return _noting_moves(evaluate(jaxpr, *_merged(is_active, active, primals)), is_moved)
+def _linearize(is_vjp: bool, is_active: Sequence[bool], *primals: Any, jaxpr: Any, **params: Any) -> tuple:
+    """Two equations, one for the values and one linear in the tangents."""
+    rest: dict[str, Any] = {}
 
-    traced, structure = jax.make_jaxpr(lambda: jax.linearize(function, *active), return_shape=True)()
-    may_be_forward = not any(isinstance(move, pe.JaxprTracer) for move in moves)
-    if _is_better_recomputed(jaxpr, jax.tree.leaves(structure[1]), may_be_forward, params["options"]):
-        results = optimized_p.bind(*primals, jaxpr=jaxpr, **params)
-        moved = staged(lambda: list(itertools.compress(jax.jvp(function, active, moves)[1], is_moved)), **params)
+    def forward(args: Sequence[Any]) -> tuple:
+        results, rest["is_moved"], *residuals, rest["linear"] = compat.linearize(jaxpr, is_vjp, is_active, args)
+        return results, residuals
+
+    first, types = traced(lambda: forward(primals))
+    is_recomputed = _is_better_recomputed(jaxpr, jax.tree.leaves(types[1]), params["options"])
+    if is_recomputed:
+        results, residuals = optimized_p.bind(*primals, jaxpr=jaxpr, **params), [list(primals), None][: len(types[1])]
     else:
-        results, linear = jax.tree.unflatten(jax.tree.structure(structure), bind_traced(traced, **params))
-        moved = staged(lambda: list(itertools.compress(linear(*moves), is_moved)), **params)
-    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    return results, _merged(is_moved, moved, zeros) if is_moved else zeros
+        results, residuals = jax.tree.unflatten(jax.tree.structure(types), bind_traced(first, **params))
+
+    def linear(*args: Any) -> list[Any]:
+        given, tangents = args[: len(residuals)], args[len(residuals) :]
+
+        def moved() -> list[Any]:
+            known = forward(given[0])[1] if is_recomputed else given
+            return list(itertools.compress(rest["linear"](*known, *tangents), rest["is_moved"]))
+
+        primitive = compat.for_transposing_only(optimized_p) if is_vjp else optimized_p
+        zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
+        return _merged(rest["is_moved"], staged(moved, **params, primitive=primitive), zeros)
+
+    return results, rest["is_moved"], *residuals, linear
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **params: Any) -> list[Any]:
-    is_linear = [ad.is_undefined_primal(arg) for arg in args]
-    is_given = [not isinstance(cotangent, ad.Zero) for cotangent in cotangents]
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **params: Any) -> Any:
+    results, logs = staged(lambda: compat.transpose(jaxpr, cotangents, args), **params)
+    for accumulator, result in zip(args, results, strict=True):
+        if result is not None:
+            accumulator.accum(result)
+    return logs
 
-    def function(*linear: Any) -> list[Any]:
-        return list(itertools.compress(evaluate(jaxpr, *_merged(is_linear, linear, args)), is_given))
 
-    def transposed() -> Any:
-        avals = (arg.aval for arg in itertools.compress(args, is_linear))
-        return jax.linear_transpose(function, *avals)(list(itertools.compress(cotangents, is_given)))
-
-    results = staged(transposed, **params)
-    return _merged(is_linear, results, [None] * len(args))
+def _partly_known(trace: Any, *tracers: Any, jaxpr: Any, **params: Any) -> list[Any]:
+    is_unknown = [not tracer.is_known() for tracer in tracers]
+    first, second, is_staged, _ = compat.partial_eval_jaxpr(jaxpr, is_unknown, False)
+    known = staged(lambda: evaluate(first, *(t.pval.get_known() for t in tracers if t.is_known())), **params)
+    count = is_staged.count(False)
+    operands = [*map(trace.new_instantiated_const, known[count:]), *itertools.compress(tracers, is_unknown)]
+    unknown = trace.default_process_primitive(optimized_p, operands, params | {"jaxpr": second})
+    sides = iter(known), iter(unknown)
+    return [next(sides[flag]) for flag in is_staged]
 
 
 def _batch(axis: Any, args: Sequence[Any], dimensions: Sequence[int | None], *, jaxpr: Any, **params: Any) -> tuple:
@@ -106,7 +108,7 @@ def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprE
         return [False] * len(eqn.invars), None
     jaxpr, needed = pe.dce_jaxpr(eqn.params["jaxpr"].jaxpr, used)
     invars, outvars = list(itertools.compress(eqn.invars, needed)), list(itertools.compress(eqn.outvars, used))
-    params = eqn.params | {"jaxpr": Program.of(jaxpr).to_jaxpr()}
+    params = eqn.params | {"jaxpr": compat.closed(jaxpr)}
     return needed, eqn.replace(invars=invars, outvars=outvars, params=params)
 
 
@@ -125,6 +127,7 @@ def _under_a_policy(*args: Any) -> tuple:
 
 pe.partial_eval_jaxpr_custom_rules[optimized_p] = _under_a_policy
 ad.primitive_jvps[optimized_p] = _jvp
-ad.primitive_transposes[optimized_p] = _transpose
+pe.custom_partial_eval_rules[optimized_p] = _partly_known
+compat.register_rules(optimized_p, _linearize, _transpose)
 batching.fancy_primitive_batchers[optimized_p] = _batch
 pe.dce_rules[optimized_p] = _without_dead_code

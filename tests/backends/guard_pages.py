@@ -24,11 +24,12 @@ def guarded(data, at_the_end):
     return memory[start : start + len(data)]
 
 
-def run_against_guard_pages(launch, arrays, types):
+def run_against_guard_pages(routine, arrays, types):
     """Stands in for `call.call`. It calls every task itself, with the buffers first after, then before, a guard."""
-    tasks = [(number, task, phase.tasks) for number, phase in enumerate(launch.phases) for task in range(phase.tasks)]
+    counts = [module.tasks(phase, host.current()) for phase in routine.body]
+    tasks = [(number, task, count) for number, count in enumerate(counts) for task in range(count)]
     calls = "".join(f"call void @phase{n}(ptr %buffers, i64 {task}, i64 {count})\n" for n, task, count in tasks)
-    text = module.text(launch, host.current()).replace("@run(", "@unused(")
+    text = module.text(routine, host.current()).replace("@run(", "@unused(")
     text += f"\ndefine void @run(ptr %buffers) {{\n{calls}ret void\n}}"
     lease = native.load(text, host.current())
     native.finish(lease)
@@ -37,12 +38,14 @@ def run_against_guard_pages(launch, arrays, types):
         handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native._loader().kernels[lease.name].entry.run)
         for at_the_end in (False, True):
             buffers = [guarded(np.asarray(data), at_the_end) for data in inputs]
-            buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in launch.outputs]
-            for source, result in launch.aliases.items():
-                buffers[len(inputs) + result][:] = buffers[source]
+            buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in routine.outputs]
+            for source, result in routine.aliases.items():
+                shared = buffers[len(inputs) + routine.outputs.index(result)]
+                shared[:] = buffers[routine.inputs.index(source)]
+                buffers[routine.inputs.index(source)] = shared
             handler((ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers)))
         return [np.array(buffer) for buffer in buffers[len(inputs) :][: len(types)]]
 
-    shapes = [spec(buffer.nbytes, dtype="uint8") for buffer in launch.outputs[: len(types)]]
-    results = jax.pure_callback(run, shapes, *(arrays[buffer].ravel().view(np.uint8) for buffer in launch.inputs))
+    shapes = [spec(buffer.nbytes, dtype="uint8") for buffer in routine.outputs[: len(types)]]
+    results = jax.pure_callback(run, shapes, *(arrays[buffer].ravel().view(np.uint8) for buffer in routine.inputs))
     return [result.view(kind.dtype).reshape(kind.shape) for result, kind in zip(results, types, strict=True)]

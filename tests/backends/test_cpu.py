@@ -17,16 +17,15 @@ import jaxgk
 from jaxgk.backends.cpu import call, host, native
 from jaxgk.backends.cpu.runtime import compiler
 from jaxgk.backends.cpu.schedule import reuse
-from jaxgk.planning import cost
-from tests import random_programs
 from tests.backends.guard_pages import run_against_guard_pages
-from tests.helpers import assert_close, native_calls, normal, run_kernels, runnable_hosts, spec, whole
+from tests.fuzz import whole_programs
+from tests.helpers import assert_close, machine, native_calls, normal, run_kernels, runnable_hosts, spec, whole
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 8))
 def test_no_access_leaves_its_buffer(seed):
     rng = np.random.default_rng(seed)
-    function, args, expected = random_programs.build(seed, rng.choice(random_programs.STEPS, 7))
+    function, args, expected = whole_programs.build(seed, rng.choice(whole_programs.STEPS, 7))
     processor = runnable_hosts()[seed % len(runnable_hosts())]
     with np.errstate(over="ignore"):
         wild = [
@@ -36,7 +35,7 @@ def test_no_access_leaves_its_buffer(seed):
         jax.enable_x64(True),
         mock.patch.object(call, "call", run_against_guard_pages),
         mock.patch.object(host, "current", lambda: processor),
-        mock.patch.multiple(cost, TASK=[500, cost.TASK][seed % 2], PRIVATE_BYTES=[64, 4096, 2**22][seed % 3]),
+        machine(task=[500, 4e6][seed % 2], private_bytes=[64, 4096, 2**22][seed % 3]),
     ):
         optimized = jaxgk.optimize(function, backend="kernels")
         assert_close(optimized(*args), expected, 0)
@@ -82,7 +81,7 @@ print(hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in function(x,
 
 @pytest.mark.parametrize("seed", range(6))
 def test_kernels_compile_for_aarch64(seed):
-    function, args, _ = random_programs.build(seed, ["elementary", "gather", "reduce", "view", "scatter", "convert"])
+    function, args, _ = whole_programs.build(seed, ["elementary", "gather", "reduce", "view", "scatter", "convert"])
     arm, compiled = host.Host("aarch64-unknown-linux-gnu", "neoverse-n1", ""), []
 
     def load(text, processor):

@@ -14,12 +14,12 @@ import pytest
 
 import jaxgk
 from benchmarks import reports, workloads
-from jaxgk.backends.gpu import blocks, call, emulator, lanes
+from jaxgk.backends.gpu import call, emulator, lanes
 from jaxgk.loops.expr import F32, I32, TRUE, const
-from jaxgk.loops.index import ZERO, Buffer, as_value
-from tests import random_programs
+from jaxgk.loops.index import ZERO, Buffer, as_value, local
 from tests.backends import devices
-from tests.helpers import assert_close, normal, segment_sum, spec, whole, wide
+from tests.fuzz import whole_programs
+from tests.helpers import assert_close, machine, normal, segment_sum, spec, whole, wide
 
 needs_compiler = pytest.mark.skipif(not devices.IS_AVAILABLE, reason="needs jax-cuda13-plugin")
 RNG = np.random.default_rng(0)
@@ -57,11 +57,11 @@ def interpreted(program, args, **options):
         return function(*args), kernels.call_count
 
 
-@pytest.mark.parametrize("most_blocks", [3, blocks.MAX_BLOCKS])
+@pytest.mark.parametrize("most_blocks", [3, 1056])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_agrees_with_float64(family, most_blocks):
     program, args = FAMILIES[family]
-    with mock.patch.object(blocks, "MAX_BLOCKS", most_blocks):
+    with machine("gpu", max_tasks=most_blocks):
         got, kernels = interpreted(program, args)
     assert kernels
     assert_close(got, program(np, *wide(args)), 1e-5)
@@ -130,8 +130,8 @@ def test_other_target_needs_interpret():
 
 
 @pytest.mark.parametrize("fault", ["outside", "race", "no barrier"])
-def test_twin_catches_faults(fault):
-    out, shared, thread = Buffer("out", F32, 128), Buffer("local.exchange", F32, 128), as_value(lanes.THREAD, I32)
+def test_emulator_catches_faults(fault):
+    out, shared, thread = Buffer("out", F32, 128), local("exchange", F32, 128), as_value(lanes.THREAD, I32)
     one = (const(1, F32),)
     body = {
         "outside": [lanes.Store(one, out, thread + 1, TRUE)],
@@ -170,7 +170,7 @@ class TestH100:
 
     @pytest.mark.parametrize("seed", range(12))
     def test_random_program_compiles_with_every_kernel_that_explain_lists(self, seed):
-        function, args, _ = random_programs.build(seed, np.random.default_rng(seed).choice(random_programs.STEPS, 6))
+        function, args, _ = whole_programs.build(seed, np.random.default_rng(seed).choice(whole_programs.STEPS, 6))
         with jax.enable_x64(True):
             report = jaxgk.explain(function, target="gpu", backend="kernels")(*args)
             compiled = devices.compile_for_h100(jaxgk.optimize(function, backend="kernels"), *args)

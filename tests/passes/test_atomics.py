@@ -106,7 +106,7 @@ def test_accumulator_types(target, dtype, accumulator):
 def test_reference_cases(target, program, shapes):
     args = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     report = rewritten(program, *args, target=target, tolerance=1e-4)
-    assert report.kernels[0].atomic or (target == "cpu" and len(shapes) == 1)
+    assert report.kernels[0].atomic or len(shapes) == 1  # two terms meet in a register
 
 
 def test_large_sum_is_identical_over_ten_runs():

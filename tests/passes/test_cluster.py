@@ -13,9 +13,10 @@ from jaxgk.graph.kernel import is_kernel
 from jaxgk.graph.program import Program, evaluate
 from jaxgk.options import Options
 from jaxgk.passes import pipeline
+from jaxgk.passes.context import Strategy
 from jaxgk.passes.fusion import cluster
 from jaxgk.planning.targets import TARGETS
-from jaxgk.staging.lowering import context_for
+from jaxgk.staging.door import context_for
 from tests.helpers import (
     assert_close,
     equations,
@@ -204,9 +205,8 @@ def test_every_pass_leaves_a_valid_program_with_the_same_values():
     ids = whole(40, dtype="int32", low=0, high=7)
     written = Program.of(jax.make_jaxpr(lambda *args: program(jnp, *args))(X, ids))
     for target in TARGETS:
-        programs = pipeline.run(
-            written, context_for(Options(backend="kernels", recompute_peak_threshold=1), target), "f"
-        )
+        context = context_for(Options(backend="kernels", recompute_peak_threshold=1), target)
+        programs = list(pipeline.planner(written, context)(Strategy()).values())
         assert any(map(is_kernel, programs[-1].eqns))
         for step in programs:
             core.check_jaxpr(step.to_jaxpr().jaxpr)

@@ -14,7 +14,7 @@ KINDS = {lax.cumsum: np.add, lax.cumprod: np.multiply, lax.cummax: np.maximum, l
         (lax.cumsum, (3, 5000), 1, "float32"),
         (lax.cumsum, (67, 20), 0, "int32"),
         (lax.cumsum, (1, 17, 3), 1, "float32"),
-        (lax.cumprod, (5, 16), 1, "float32"),
+        (lax.cumprod, (5, 16), 1, "int32"),
         (lax.cummax, (300,), 0, "int8"),
         (lax.cummin, (2, 33, 17), 1, "bfloat16"),
     ],

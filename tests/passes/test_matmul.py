@@ -11,9 +11,11 @@ from jax import lax
 
 import jaxgk
 from jaxgk.backends.cpu import call, host
+from jaxgk.backends.cpu.codegen import multiply
 from jaxgk.backends.cpu.schedule import blocking
+from jaxgk.planning import matmul
 from tests.backends.guard_pages import run_against_guard_pages
-from tests.helpers import assert_close, names, rewritten, runnable_hosts, spec, whole
+from tests.helpers import assert_close, machine, names, rewritten, runnable_hosts, spec, whole
 
 SEEDS = range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 10)
 AFTER = [
@@ -34,11 +36,13 @@ def run_guarded(seed, function, *args):
         jax.enable_x64(True),
         mock.patch.object(call, "call", run_against_guard_pages if seed % 2 else call.call),
         mock.patch.object(host, "current", lambda: processor),
-        mock.patch.multiple(blocking, **{"TERMS": 20, "TASK": 500, "LEAST_SPLIT": 8} if seed % 3 else {"TERMS": 256}),
+        mock.patch.object(blocking, "TERMS", 20 if seed % 3 else blocking.TERMS),
+        mock.patch.object(matmul, "LEAST_SPLIT", 20 if seed % 3 else matmul.LEAST_SPLIT),
+        machine(task=4000 if seed % 3 else 4e6),
     ):
-        with mock.patch.object(call, "run_product", wraps=call.run_product) as run_product:
+        with mock.patch.object(multiply, "write", wraps=multiply.write) as written:
             results = jaxgk.optimize(function, backend="kernels")(*args)
-        assert run_product.called
+        assert written.called
         return results
 
 

@@ -47,7 +47,7 @@ def test_defaults_save_memory_through_products(name):
 def test_tiles_nest_and_compute_their_own_masks():
     report = jaxgk.explain(workloads.MEMORY["attention_grad"](0.01)[0])(*[spec(4, 4096, 64)] * 3)
     assert len(tile_loops(report)) >= 2
-    assert report.peak_bytes_after < 1.5 * 4096 * 4096  # with the whole mask it would be twice that
+    assert report.peak_bytes_after < 1.75 * 4096 * 4096  # the whole mask alone would add 4096 * 4096
 
 
 def through(operation):

@@ -31,7 +31,7 @@ def check(function, *args):
 def test_pooling(seed):
     rng = np.random.default_rng(seed)
     start, combine = [(-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add)][seed % 3]
-    window, strides = ([1, *rng.integers(1, 4, 2).tolist(), 1] for _ in range(2))
+    window, strides = ([1, *rng.integers(1, 4 + 3 * (seed % 4 == 0), 2).tolist(), 1] for _ in range(2))
     order, x = rng.permutation(4), whole(3, 11, 14, 17, seed=seed)
     if seed % 2:
         x[0, 3, 4], x[1, 2:6, 2:6] = np.nan, start
@@ -46,7 +46,7 @@ def test_convolution_of_each_channel(seed):
     rng = np.random.default_rng(seed)
     layouts = [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), ("WCNH", "HOWI", "CHWN")][seed % 3]
     sizes = {"N": int(rng.integers(1, 4)), "H": 12, "W": 19, "C": int(rng.choice([1, 5, 16]))}
-    taps = {"I": 1, "O": sizes["C"], "H": int(rng.integers(1, 4)), "W": int(rng.integers(2, 4))}
+    taps = {"I": 1, "O": sizes["C"], "H": int(rng.integers(1, 5)), "W": int(rng.integers(2, 9))}
     strides, spread, dilation = (rng.choice([1, 1, 2], 2).tolist() for _ in range(3))
     padding = rng.integers(-1, 3, (2, 2)).tolist()
     check(

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Primitive, Var
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxgk.backends.cpu import host, native
 from jaxgk.backends.cpu.codegen import module
-from jaxgk.backends.cpu.schedule import blocking, phases
-from jaxgk.graph.kernel import Kernel
+from jaxgk.backends.cpu.schedule import phases
 from jaxgk.loops.index import Buffer
-from jaxgk.planning import matmul
-from jaxgk.planning.sweeps import Sweep
+from jaxgk.loops.plan import Plan, Sweep
+from jaxgk.loops.tree import Routine
+from jaxgk.options import Options
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,35 +42,41 @@ native_p.def_abstract_eval(lambda *_, call: call.types)
 mlir.register_lowering(native_p, lambda ctx, *operands, call: call(ctx, *operands))
 
 
-def call(
-    launch: phases.Launch, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False
-) -> list[Any]:
-    """The first of the launch's outputs, which have the given `types`."""
+def call(routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False) -> list[Any]:
+    """The first of the routine's outputs, which have the given `types`."""
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
     # Scratch is declared as bytes, because JAX may not allow its 64-bit types.
-    results += [ShapedArray((buffer.nbytes,), np.dtype(np.uint8)) for buffer in launch.outputs[len(types) :]]
-    lease = native.load(module.text(launch, host.current()), host.current())
-    lowering = _Call(lease, results, launch.aliases, is_distinct)
-    return native_p.bind(*(arrays[buffer] for buffer in launch.inputs), call=lowering)[: len(types)]
+    results += [ShapedArray((buffer.nbytes,), np.dtype(np.uint8)) for buffer in routine.outputs[len(types) :]]
+    aliases = {
+        routine.inputs.index(source): routine.outputs.index(result) for source, result in routine.aliases.items()
+    }
+    operands = [arrays[buffer] for buffer in routine.inputs]
+    for source, result in aliases.items():
+        operands[source] = operands[source].reshape(results[result].shape)
+    lease = native.load(module.text(routine, host.current()), host.current())
+    return native_p.bind(*operands, call=_Call(lease, results, aliases, is_distinct))[: len(types)]
 
 
-def run(sweep: Sweep, arrays: dict[Buffer, Any], types: Sequence[Any], reusable: list[tuple[Buffer, Buffer]]) -> list:
-    """The sweep's outputs. `reusable` inputs may become the outputs that they are paired with."""
-    return call(phases.launch(sweep, reusable), arrays, types)
+def _unread(waited: Sequence[Any]) -> dict[Buffer, Any]:
+    return {Buffer(f"waited{position}", x.dtype, x.size): x for position, x in enumerate(waited)}
 
 
-def run_product(kernel: Kernel, values: dict[Var, Any], reusable: list[tuple[Var, Var]]) -> list[Any]:
-    found = matmul.of(kernel.eqns, kernel.outputs)
-    assert found
-    product, buffer = found
-    pairs = [(buffer(source), buffer(result)) for source, result in reusable]
-    launch = phases.launch_product(blocking.choose(product, host.current()), pairs)
-    outputs = sorted(kernel.outputs, key=lambda var: launch.outputs.index(buffer(var)))
-    results = call(launch, {buffer(var): value for var, value in values.items()}, [var.aval for var in outputs])
-    return [results[outputs.index(var)] for var in kernel.outputs]
+def device_refusal() -> str | None:
+    return host.refusal()
+
+
+def refusal(sweep: Sweep, options: Options) -> None:
+    """There is a kernel for every sweep."""
+
+
+def run(plan: Plan, arrays: dict[Buffer, Any], types: dict[Buffer, Any], waited: Sequence[Any], _: Options) -> dict:
+    routine, unread = phases.routine(plan), _unread(waited)
+    routine = dataclasses.replace(routine, inputs=[*routine.inputs, *unread])
+    results = call(routine, arrays | unread, [types[buffer] for buffer in plan.body.outputs])
+    return dict(zip(plan.body.outputs, results, strict=True))
 
 
 def allocate(aval: Any, *others: Any) -> list[Any]:
     """An array that nothing fills, made once the `others` exist."""
-    arrays = {Buffer(f"b{position}", x.dtype, x.size): x for position, x in enumerate(others)}
-    return call(phases.Launch([], list(arrays), [Buffer("new", aval.dtype, aval.size)], {}), arrays, [aval], True)
+    arrays = _unread(others)
+    return call(Routine([], list(arrays), [Buffer("new", aval.dtype, aval.size)], {}), arrays, [aval], True)

@@ -9,61 +9,49 @@ from jaxgk.backends.gpu import collisions, lanes, threads
 from jaxgk.backends.gpu.lanes import Barrier, Loop, Operation
 from jaxgk.loops import index as ix
 from jaxgk.loops import stages
-from jaxgk.loops.expr import TRUE, Expr, identity
-from jaxgk.loops.index import Buffer, Index
-from jaxgk.loops.nest import Statement
-from jaxgk.ops.accumulations import ARG_REDUCTIONS
-from jaxgk.planning import cost
-from jaxgk.planning.definitions import Definition
-from jaxgk.planning.sweeps import Sweep
+from jaxgk.loops.expr import TRUE, Expr, identity, neutral
+from jaxgk.loops.index import Buffer, Index, points
+from jaxgk.loops.plan import Merge, Plan, Sweep
+from jaxgk.loops.statement import Statement
+from jaxgk.planning.targets import TARGETS
 
-MAX_BLOCKS = 132 * 8  # enough for an H100. Each takes rows until none are left, and merges once.
 BLOCK_POINTS = 8192
 PRIVATE_BYTES = 20 * 1024  # of shared memory for partial results, and as much again for the rows' own values
-PARTIAL_ELEMENTS = 2**23  # of device memory, when the merge is ordered
 MAX_ELEMENTS = 2**30  # offsets are int32, with room for the threads past the end
 
 
 class Launch(NamedTuple):
     program: lanes.Program
     starts: dict[Buffer, Expr | Buffer]  # what outputs must hold beforehand
-    partials: dict[Buffer, Definition]  # outputs with one result for each block, still to be merged
+    partials: set[Buffer]  # outputs with one result for each block, still to be merged
 
 
-def _is_shared(sweep: Sweep, definition: Definition) -> bool:
-    """Whether a definition's terms go to device memory, and not to values of its own row."""
-    return definition.start is not None or (definition.combine is not None and sweep.collides(definition))
-
-
-def _depends_on_order(definition: Definition) -> bool:
-    return definition.value.dtype.kind == "f" and definition.combine in ("add", "mul") and not definition.unique
+def _depends_on_order(statement: Statement) -> bool:
+    return statement.value.dtype.kind == "f" and statement.combine in ("add", "mul") and not statement.unique
 
 
 def refusal(sweep: Sweep, deterministic: bool) -> str | None:
     """Why a sweep cannot be a kernel."""
-    buffers = [*sweep.inputs, *sweep.rows.writes]
-    if max(sweep.rows.count, *(buffer.size for buffer in buffers)) > MAX_ELEMENTS:
+    if max(sweep.count, *(buffer.size for buffer in (*sweep.inputs, *sweep.writes))) > MAX_ELEMENTS:
         return f"has more than {MAX_ELEMENTS} rows, or elements in one array"
-    if sweep.rows.local_bytes > PRIVATE_BYTES:
+    if sweep.local_bytes > PRIVATE_BYTES:
         return "has rows too long for shared memory"
-    for definition in (d for d in sweep.definitions if _is_shared(sweep, d) and not d.unique):
-        if definition.primitive in ARG_REDUCTIONS or not collisions.has_atomic(
-            definition.combine, definition.buffer.dtype
-        ):
-            return f"needs an atomic {definition.primitive} of {definition.buffer.dtype}, which GPUs lack"
-        if deterministic and definition.start is not None and _depends_on_order(definition):
+    for statement in (s for s in sweep.statements if s.start is not None and not s.unique):
+        if statement.ranks or not collisions.has_atomic(statement.combine, statement.buffer.dtype):
+            what = "argmax" if statement.ranks else statement.combine
+            return f"needs an atomic {what} of {statement.buffer.dtype}, which GPUs lack"
+        if deterministic and statement.scatters and _depends_on_order(statement):
             return "scatters floats, which must be sorted to be deterministic"
     return None
 
 
 def _block_size(sweep: Sweep) -> int:
-    way = sweep.rows
-    row_points = max(cost.points(definition.domain) for definition in sweep.definitions) // way.count
-    block = max(BLOCK_POINTS // row_points, 4 if way.count >= 2 * MAX_BLOCKS else 1)
+    row_points, filling = max(points(s.axes) for s in sweep.statements) // sweep.count, TARGETS["gpu"].max_tasks
+    block = max(BLOCK_POINTS // row_points, 4 if sweep.count >= 2 * filling else 1)
     block = min(
-        block, max(way.count // MAX_BLOCKS, 4 * lanes.THREADS // row_points), PRIVATE_BYTES // max(way.local_bytes, 1)
+        block, max(sweep.count // filling, 4 * lanes.THREADS // row_points), PRIVATE_BYTES // max(sweep.local_bytes, 1)
     )
-    return 1 << int(math.log2(max(min(block, 2 * way.count - 1), 1)))
+    return 1 << int(math.log2(max(min(block, 2 * sweep.count - 1), 1)))
 
 
 def _operations(body: list[Operation]) -> Iterator[Operation]:
@@ -76,61 +64,82 @@ def _over_elements(statement: Statement, atomic: set[Buffer]) -> list[Operation]
     return threads.emit([statement], ix.ZERO, lambda _: TRUE, atomic)
 
 
-def launch(sweep: Sweep, deterministic: bool) -> Launch:
-    way, size = sweep.rows, _block_size(sweep)
-    shared = [definition for definition in sweep.definitions if _is_shared(sweep, definition)]
-    ordered = [definition for definition in shared if deterministic and _depends_on_order(definition)]
-    blocks = -(-way.count // size)
-    most = min(MAX_BLOCKS, max(PARTIAL_ELEMENTS // max((d.buffer.size for d in ordered), default=1), 1))
-    turn = ix.axis("turn", -(-blocks // most))
-    block, slot = ix.axis("block", -(-blocks // turn.extent)), ix.axis("slot", size)
-    start = (turn * block.extent + block) * size
-    spans = {definition: way.spans[definition] for definition in sweep.definitions}
-    outputs, starts, partials, atomic = list(sweep.outputs), {}, {}, set()
-    before: list[Operation] = []
-    after: list[Operation] = []
-    room, redirected = PRIVATE_BYTES, {}
-    for definition in shared:
-        buffer, how, place = definition.buffer, str(definition.combine), ix.ZERO
-        initial = definition.start or identity(how, definition.value.dtype)
-        if definition in ordered:
-            buffer, place = (
-                Buffer(f"partial.{buffer.name}", buffer.dtype, block.extent * buffer.size),
-                block * buffer.size,
-            )
-            outputs[outputs.index(definition.buffer)], partials[buffer] = buffer, definition
-        elif not definition.unique:
-            atomic.add(buffer)
-        starts[buffer] = initial
-        target, offset, whole = buffer, definition.offset + place, definition.buffer
-        meetings = cost.points(definition.domain) / block.extent / whole.size
-        if not definition.unique and whole.nbytes <= room and (meetings >= 2 if definition.start else turn.extent > 1):
-            # Neighbouring rows get different copies of a few bins, so that they do not wait for each other.
-            span = way.spans[definition]
-            copies = (
-                min(1 << int(math.log2(max(room // whole.nbytes // 2, 1))), lanes.WARP, size) if definition.start else 1
-            )
-            pitch = whole.size + (copies > 1)
-            target = Buffer(f"local.private.{whole.name}", whole.dtype, copies * pitch)
-            offset, room = definition.offset + (slot % copies if span else ix.ZERO) * pitch, room - target.nbytes
-            atomic |= {target} if definition.start else set()
-            (every,), (copy, element) = ix.axes_of([target.size]), ix.axes_of([copies, whole.size])
-            before += _over_elements(Statement(target, (every,), every, identity(how, whole.dtype)), set())
-            total = ix.load(target, copy * pitch + element)
-            after += _over_elements(Statement(buffer, (copy, element), place + element, total, TRUE, how), atomic)
-        redirected[definition] = dataclasses.replace(definition, buffer=target, offset=offset, start=initial)
+class _Grid:
+    """Each block takes rows, `turn` after turn, until none are left. It merges its results once, at the end."""
 
-    def rows_left(position: Index) -> Expr:
-        return ix.within(start + (position if way.count % 4 else position - position.shift), way.count)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.sweep, size = plan, plan.body, _block_size(plan.body)
+        blocks = -(-self.sweep.count // size)
+        self.turn = ix.axis("turn", -(-blocks // plan.tasks))
+        self.block, self.slot = ix.axis("block", -(-blocks // self.turn.extent)), ix.axis("slot", size)
+        self.first_row = (self.turn * self.block.extent + self.block) * size
+        self.outputs, self.starts, self.partials = (
+            list(self.sweep.outputs),
+            dict[Buffer, Expr | Buffer](),
+            set[Buffer](),
+        )
+        self.before, self.after, self.atomic = list[Operation](), list[Operation](), set[Buffer]()
+        self._room = PRIVATE_BYTES
 
-    row_stages = stages.stages(
-        {redirected.get(d, d): span for d, span in spans.items()}, sweep.outputs, slot, start + slot
-    )
-    body = [op for stage in row_stages for op in (*threads.emit(stage, slot, rows_left, atomic), Barrier())]
-    body = body[:-1] if len(row_stages) == 1 and not before else body
-    body = [*before, *[Barrier()] * bool(before), *([Loop(turn, body)] if turn.axes else body), *after]
-    used = (op.buffer for op in _operations(body) if isinstance(op, (lanes.Load, lanes.Store)))
-    buffers = list(dict.fromkeys(used))
-    inputs = [buffer for buffer in sweep.inputs if buffer in buffers]
-    program = lanes.Program(block, body, inputs, outputs, [buffer for buffer in buffers if stages.is_local(buffer)])
-    return Launch(program, starts, partials)
+    def _in_device_memory(self, statement: Statement) -> tuple[Buffer, Index]:
+        """The array that a block adds its results into, and where in it."""
+        whole = statement.buffer
+        if self.plan.merge is Merge.PRIVATE and _depends_on_order(statement):
+            partial = Buffer(f"{whole.name}.partial", whole.dtype, self.block.extent * whole.size)
+            self.outputs[self.outputs.index(whole)] = partial
+            self.partials.add(partial)
+            self.starts[partial] = identity(str(statement.combine), whole.dtype)
+            return partial, self.block * whole.size
+        self.atomic |= set() if statement.unique else {whole}
+        self.starts[whole] = self.plan.start(statement)
+        return whole, ix.ZERO
+
+    def _in_shared_memory(self, statement: Statement, buffer: Buffer, place: Index) -> Statement:
+        whole, how, copies = statement.buffer, str(statement.combine), 1
+        if statement.scatters:  # neighbouring rows get different copies of a few bins, and do not wait for each other
+            copies = min(1 << int(math.log2(max(self._room // whole.nbytes // 2, 1))), lanes.WARP, self.slot.extent)
+        pitch = whole.size + (copies > 1)
+        private = ix.local(f"{whole.name}.private", whole.dtype, copies * pitch)
+        self._room -= private.nbytes
+        self.atomic |= {private} if statement.scatters else set()
+        (every,), (copy, element) = ix.axes_of([private.size]), ix.axes_of([copies, whole.size])
+        self.before += _over_elements(Statement(private, (every,), every, neutral(how, whole.dtype)), set())
+        total = ix.load(private, copy * pitch + element)
+        self.after += _over_elements(Statement(buffer, (copy, element), place + element, total, TRUE, how), self.atomic)
+        own = self.slot % copies if self.sweep.spans[whole] else ix.ZERO
+        return statement.replace(buffer=private, offset=statement.offset + own * pitch)
+
+    def placed(self, statement: Statement) -> Statement:
+        """A statement that writes where its terms are to meet."""
+        if statement.start is None:
+            return statement
+        buffer, place = self._in_device_memory(statement)
+        meetings = points(statement.axes) / self.block.extent / statement.buffer.size
+        is_repaid = meetings >= 2 if statement.scatters else self.turn.extent > 1
+        if not statement.unique and statement.buffer.nbytes <= self._room and is_repaid:
+            return self._in_shared_memory(statement, buffer, place)
+        return statement.replace(buffer=buffer, offset=statement.offset + place)
+
+    def _has_row(self, position: Index) -> Expr:
+        count = self.sweep.count
+        return ix.within(self.first_row + (position if count % 4 else position - position.shift), count)
+
+    def body(self) -> list[Operation]:
+        spanned = [(self.placed(statement), self.sweep.spans[statement.buffer]) for statement in self.sweep.statements]
+        row_stages = stages.stages(spanned, self.sweep.outputs, self.slot, self.first_row + self.slot)
+        body = [
+            op
+            for stage in row_stages
+            for op in (*threads.emit(stage, self.slot, self._has_row, self.atomic), Barrier())
+        ]
+        body = body[:-1] if len(row_stages) == 1 and not self.before else body
+        turns = [Loop(self.turn, body)] if self.turn.axes else body
+        return [*self.before, *[Barrier()] * bool(self.before), *turns, *self.after]
+
+
+def launch(plan: Plan) -> Launch:
+    grid = _Grid(plan)
+    body = grid.body()
+    used = list(dict.fromkeys(op.buffer for op in _operations(body) if isinstance(op, (lanes.Load, lanes.Store))))
+    inputs, shared = [buffer for buffer in plan.body.inputs if buffer in used], [b for b in used if b.is_local]
+    return Launch(lanes.Program(grid.block, body, inputs, grid.outputs, shared), grid.starts, grid.partials)

@@ -1,17 +1,18 @@
 """A sweep as one kernel launch, and where that pays."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax.extend import backend
 
-from jaxgk.backends.gpu import blocks, emulator
-from jaxgk.graph.barriers import tied
+from jaxgk.backends.gpu import blocks, collisions, emulator
+from jaxgk.compat import BARRIERS_HOLD
+from jaxgk.graph.barriers import after, tied
 from jaxgk.loops.index import Buffer
+from jaxgk.loops.plan import Plan, Sweep
 from jaxgk.options import Options
-from jaxgk.planning import cost
-from jaxgk.planning.sweeps import Sweep
 
 LEAST_CAPABILITY = 9.0
 
@@ -25,28 +26,37 @@ def device_refusal() -> str | None:
 
 
 def refusal(sweep: Sweep, options: Options) -> str | None:
-    for node in (node for definition in sweep.definitions for node in definition.nodes):
+    for node in (node for statement in sweep.statements for node in statement.nodes):
         if (name := node.attr if node.op == "libm" else node.op) in ("nextafter", "fmod"):
             return f"uses {name}, which Mosaic GPU lacks"
     return blocks.refusal(sweep, options.deterministic)
 
 
-def run(sweep: Sweep, arrays: dict[Buffer, Any], options: Options) -> list[Any]:
-    """The sweep's outputs, flat. `arrays` has its inputs, and the cleared buffers of any outputs that have one."""
-    program, starts, partials = blocks.launch(sweep, options.deterministic)
-    inputs, initial = [arrays[buffer].ravel() for buffer in program.inputs], {}
-    for salt, (buffer, start) in enumerate(starts.items()):
-        if isinstance(start, Buffer):
-            operand = arrays[start].ravel()  # if the kernel also reads it, it needs a copy
-            initial[buffer] = tied(operand, [operand], salt) if start in program.inputs else operand
-            continue
-        cleared = arrays[buffer].ravel() if buffer in arrays else jnp.full(buffer.size, start.constant, buffer.dtype)
-        # XLA would fill one buffer for all accumulators that look alike and copy it, and fill large ones too early.
-        initial[buffer] = tied(cleared, inputs[:1], salt) if salt or buffer.nbytes > cost.CACHE_BYTES else cleared
+def _initial(plan: Plan, launch: blocks.Launch, arrays: dict[Buffer, Any], inputs: list[Any]) -> dict[Buffer, Any]:
+    """What the outputs that are accumulated hold first."""
+    initial, cleared = {}, dict(plan.cleared)
+    scatters = {s.buffer: s.combine for s in plan.body.statements if s.scatters and not s.unique}
+    for salt, (buffer, start) in enumerate(launch.starts.items()):
+        array = (
+            arrays[start].ravel() if isinstance(start, Buffer) else jnp.full(buffer.size, start.constant, buffer.dtype)
+        )
+        if start in launch.program.inputs:  # the kernel also reads it, and so needs a copy
+            array = tied(array, [array], salt)
+        elif start not in plan.pooled and (start in cleared or not isinstance(start, Buffer)):
+            # XLA would fill it first of all, and copy one fill to all the accumulators that look alike.
+            array = tied(array, inputs[:1], salt)
+        initial[buffer] = collisions.with_lasting_nans(array, scatters.get(buffer))
+    return initial
+
+
+def run(plan: Plan, arrays: dict[Buffer, Any], _: Any, waited: Sequence[Any], options: Options) -> dict[Buffer, Any]:
+    launch = blocks.launch(plan)
+    program, inputs = launch.program, [arrays[buffer].ravel() for buffer in launch.program.inputs]
+    inputs[:1] = [after(array, *waited) if waited and BARRIERS_HOLD else array for array in inputs[:1]]
     # Mosaic takes a second to import, and CPU users never need it.
     call = emulator.call if options.interpret else importlib.import_module("jaxgk.backends.gpu.mosaic").call
-    results = call(program, inputs, initial)
-    return [
-        result.reshape(program.block.extent, -1).sum(0) if buffer in partials else result
-        for buffer, result in zip(program.outputs, results, strict=True)
+    results = zip(program.outputs, call(program, inputs, _initial(plan, launch, arrays, inputs)), strict=True)
+    merged = [
+        result.reshape(program.block.extent, -1).sum(0) if b in launch.partials else result for b, result in results
     ]
+    return dict(zip(plan.body.outputs, merged, strict=True))

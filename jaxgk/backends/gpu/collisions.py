@@ -2,13 +2,16 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgk.backends.gpu.lanes import THREAD, THREADS, WARP, Barrier, Load, Operation, Shuffle, Store, register
-from jaxgk.loops.expr import BOOL, I32, TRUE, Expr, bitcast, combine, const, identity, select
-from jaxgk.loops.index import Buffer, Index, as_value
+from jaxgk.loops import index as ix
+from jaxgk.loops.expr import BOOL, I32, TRUE, Expr, bitcast, combine, const, neutral, select
+from jaxgk.loops.index import Index, as_value
 
 _THREAD = as_value(THREAD, I32)
 _LANE = as_value(THREAD % WARP, I32)
@@ -32,7 +35,7 @@ def across_threads(out: list[Operation], value: Expr, how: str, bits: list[int])
     far = [bit for bit in bits if bit >= WARP]
     if not far:
         return value
-    exchange = Buffer(f"local.exchange.{value.dtype}", value.dtype, THREADS)
+    exchange = ix.local(f"exchange.{value.dtype}", value.dtype, THREADS)
     partners = [sum(chosen) for count in range(1, len(far) + 1) for chosen in itertools.combinations(far, count)]
     loads = [Load((register(value.dtype),), exchange, _THREAD ^ partner) for partner in partners]
     out += [Barrier(), Store((value,), exchange, _THREAD, TRUE), Barrier(), *loads]
@@ -66,7 +69,7 @@ def fold_warp(out: list[Operation], write: Write, how: str) -> Write:
     for leader in (0, WARP - 1):
         key = _key(write)
         follows = write.mask & key.eq(_shuffled(out, key, const(leader, I32)))
-        terms = select(follows, write.value, identity(how, write.value.dtype))
+        terms = select(follows, write.value, neutral(how, write.value.dtype))
         total = across_threads(out, terms, how, [1, 2, 4, 8, 16])
         write = Write(write.offset, select(follows, total, write.value), write.mask & (~follows | _LANE.eq(leader)))
     return write
@@ -87,9 +90,22 @@ def atomically(store: Store, how: str) -> list[Operation]:
     # Floats order as signed integers when positive, and the other way as unsigned ones when negative.
     (value,) = store.values
     signed, unsigned = (np.dtype(f"{kind}{dtype.itemsize}") for kind in "iu")
-    bits = select(value.eq(value), bitcast(value, signed), np.iinfo(signed).max if how == "max" else -1)
+    bits = select(value.eq(value), bitcast(value, signed), _lasting_nan(how, signed))
     opposite = "min" if how == "max" else "max"
     return [
         store._replace(values=(bits,), mask=store.mask & (bits >= 0), atomic=how),
         store._replace(values=(bitcast(bits, unsigned),), mask=store.mask & (bits < 0), atomic=opposite),
     ]
+
+
+def with_lasting_nans(start: Any, how: str | None) -> Any:
+    """An array that `atomically` is to update, whose NaNs have the bits that no other value replaces."""
+    if how not in ("max", "min") or start.dtype.kind != "f":
+        return start
+    signed = np.dtype(f"i{start.dtype.itemsize}")
+    bits = jnp.where(jnp.isnan(start), _lasting_nan(how, signed), lax.bitcast_convert_type(start, signed))
+    return lax.bitcast_convert_type(bits, start.dtype)
+
+
+def _lasting_nan(how: str, signed: np.dtype) -> Any:
+    return signed.type(np.iinfo(signed).max if how == "max" else -1)

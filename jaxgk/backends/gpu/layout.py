@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 from jaxgk.backends.gpu.lanes import THREAD, THREADS
 from jaxgk.loops import index as ix
-from jaxgk.loops import nest
 from jaxgk.loops.expr import walk
-from jaxgk.loops.index import Index
-from jaxgk.loops.stages import Stage, is_local
-from jaxgk.planning import cost
+from jaxgk.loops.index import SHORT, Index, points
+from jaxgk.loops.statement import Stage, roots
 
 UNROLL = 4
 MAX_NODES = 1500  # of a stage once it is unrolled
@@ -41,19 +39,19 @@ def _power_of_two_above(count: int) -> int:
 
 def _coalescing(stage: Stage) -> dict[Index, float]:
     """For each axis, how much traffic with device memory is contiguous along it."""
-    accesses = [(node.attr, node.args[0]) for node in walk(nest.roots(stage)) if node.op == "load"]
+    accesses = [(node.attr, node.args[0]) for node in walk(roots(stage)) if node.op == "load"]
     accesses += [(statement.buffer, statement.offset) for statement in stage]
     traffic = dict.fromkeys(stage[0].axes, 0.0)
     for axis, (buffer, offset) in itertools.product(traffic, accesses):
-        if 0 < abs(offset.stride(axis) or 0) <= cost.SHORT:
-            traffic[axis] += cost.points(offset.axes & traffic.keys()) * (0.1 if is_local(buffer) else 1)
+        if 0 < abs(offset.stride(axis) or 0) <= SHORT:
+            traffic[axis] += points(offset.axes & traffic.keys()) * (0.1 if buffer.is_local else 1)
     return traffic
 
 
 def choose(stage: Stage, slot: Index) -> Layout:
     if not stage[0].axes:
         return {}
-    traffic, budget = _coalescing(stage), MAX_NODES // len(walk(nest.roots(stage)))
+    traffic, budget = _coalescing(stage), MAX_NODES // len(walk(roots(stage)))
     fastest = max(reversed(traffic), key=traffic.__getitem__)
     others = [axis for axis in reversed(traffic) if axis is not fastest]
     unrolls = {fastest: next(n for n in (UNROLL, 2, 1) if n == 1 or (fastest.extent % n == 0 and n <= budget))}

@@ -15,10 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, scf, vector
 
+from jaxgk import compat
 from jaxgk.backends.gpu import lanes, scalars
 from jaxgk.backends.gpu.lanes import THREAD, VECTOR_BYTES, Barrier, Load, Loop, Operation, Shuffle, Store
 from jaxgk.backends.gpu.scalars import constant, type_of
-from jaxgk.graph import compat
 from jaxgk.loops.expr import BOOL, F32, HALVES, I32, I64, Expr
 from jaxgk.loops.index import Buffer
 

@@ -10,10 +10,9 @@ from jaxgk.backends.gpu import collisions, layout
 from jaxgk.backends.gpu.collisions import Write
 from jaxgk.backends.gpu.lanes import THREAD, VECTOR_BYTES, WARP, Carried, Load, Loop, Operation, Store, register
 from jaxgk.loops import index as ix
-from jaxgk.loops.expr import I32, TRUE, Expr, apply, combine, convert, fma, held_as, identity, select, substitute, walk
+from jaxgk.loops.expr import I32, TRUE, Expr, apply, combine, convert, fma, held_as, neutral, select, substitute, walk
 from jaxgk.loops.index import Buffer, Index
-from jaxgk.loops.nest import Statement
-from jaxgk.loops.stages import Stage, is_local
+from jaxgk.loops.statement import Stage, Statement
 
 T = TypeVar("T")
 
@@ -62,7 +61,7 @@ class _Target:
             elif total and is_real is TRUE and how == "add" and term.op == "mul" and term.dtype.kind == "f":
                 total = fma(term.args[0], term.args[1], total)
             else:
-                term = select(is_real, term, identity(str(how), term.dtype))
+                term = select(is_real, term, neutral(str(how), term.dtype))
                 total = combine(str(how), total, term) if total else term
         assert total
         return total
@@ -124,7 +123,7 @@ class _Stage:
                 target.value = target.folded(target.value)
         else:
             carried = [target for target in self.targets if target.level <= level]
-            first = [t.value or identity(str(t.statement.combine), t.terms[0][0].dtype) for t in carried]
+            first = [t.value or neutral(str(t.statement.combine), t.terms[0][0].dtype) for t in carried]
             registers = [register(value.dtype) for value in first]
             for target, value in zip(carried, registers, strict=True):
                 target.value = value
@@ -162,7 +161,7 @@ class _Stage:
         writes = []
         for column in columns.values():
             *rest, last = collisions.fold_neighbours(column, how)
-            fills_warp = share.lowest_bit == 1 and share.threads >= WARP and not is_local(statement.buffer)
+            fills_warp = share.lowest_bit == 1 and share.threads >= WARP and not statement.buffer.is_local
             writes += [*rest, collisions.fold_warp(out, last, how) if fills_warp else last]
         return writes
 

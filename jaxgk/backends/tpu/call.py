@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,19 +12,23 @@ from jax import lax
 
 from jaxgk.backends import arrays as on_arrays
 from jaxgk.backends.tpu import tiles
-from jaxgk.backends.tpu.tiles import Tiling
+from jaxgk.graph.barriers import after, tied
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import BOOL, I32, Expr, held_as, identity, select
 from jaxgk.loops.index import Buffer
+from jaxgk.loops.plan import Plan, Sweep
+from jaxgk.loops.statement import Statement
 from jaxgk.options import Options
-from jaxgk.planning.definitions import Definition
-from jaxgk.planning.sweeps import Sweep
 
 _COMBINE: dict[str, Any] = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 _REDUCE: dict[str, Any] = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
-def refusal(sweep: Sweep, _: Options) -> str | None:
+def device_refusal() -> None:
+    """Every TPU takes these kernels."""
+
+
+def refusal(sweep: Sweep, options: Options) -> str | None:
     try:
         tiles.tile(sweep)
     except tiles.Refused as reason:
@@ -34,13 +39,14 @@ def refusal(sweep: Sweep, _: Options) -> str | None:
 class _Call:
     """The operands of the call, each with its block, and the body that reads them."""
 
-    def __init__(self, sweep: Sweep, tiling: Tiling, arrays: dict[Buffer, Any]) -> None:
+    def __init__(self, plan: Plan, arrays: dict[Buffer, Any]) -> None:
         # Pallas takes a while to import, and CPU users never need it.
         from jax.experimental import pallas
         from jax.experimental.pallas import tpu
 
         self.pl, self.tpu = pallas, tpu
-        self.sweep, self.tiling, self.arrays = sweep, tiling, arrays
+        sweep, tiling = plan.body, tiles.tile(plan.body)
+        self.plan, self.tiling, self.arrays = plan, tiling, arrays
         self.steps = [
             -(-axis.extent // side) for axis, side in zip((tiling.row, tiling.column), tiling.block, strict=True)
         ]
@@ -53,7 +59,7 @@ class _Call:
         for node in tiling.gathers:
             self.operands[node] = self._table(arrays[node.attr], node.args[0])
             self._add_indices((node, "rows"), node.args[0], node.attr, None)
-        self.results = {d: self._result(d) for d in sweep.definitions if d.buffer in sweep.outputs}
+        self.results = {d: self._result(d) for d in sweep.statements if d.buffer in sweep.outputs}
 
     def _outside(self, node: Expr) -> Any:
         """A value of one axis at most, worked out by XLA."""
@@ -97,27 +103,34 @@ class _Call:
         block = self.pl.BlockSpec((None, 1, height), lambda j, i: (i, 0 * j, 0 * j), memory_space=self.tpu.SMEM)
         self.operands[key] = padded.reshape(-1, 1, height), block
 
-    def _result(self, definition: Definition) -> tuple[Any, Any]:
-        statement, buffer, start = self.tiling.statements[definition], definition.buffer, definition.start
+    def _initial(self, statement: Statement) -> Any:
+        buffer = statement.buffer
+        start = (
+            identity(str(statement.combine), buffer.dtype) if statement.start is None else self.plan.start(statement)
+        )
+        if not isinstance(start, Buffer):
+            return jnp.full(buffer.size, start.constant, buffer.dtype)
+        is_late = start != statement.start and start not in self.plan.pooled and self.operands
+        return tied(self.arrays[start], [next(iter(self.operands.values()))[0]], 0) if is_late else self.arrays[start]
+
+    def _result(self, whole: Statement) -> tuple[Any, Any]:
+        statement, buffer = self.tiling.statements[whole], whole.buffer
         axes = statement.offset.axes
-        if definition.combine is None:
+        if whole.combine is None:
             return jax.ShapeDtypeStruct(self.tiling.shape(axes), buffer.dtype), self._block(axes)
-        initial = self.arrays.get(start if isinstance(start, Buffer) else buffer)
-        if initial is None:
-            fill = start if isinstance(start, Expr) else identity(definition.combine, buffer.dtype)
-            initial = jnp.full(buffer.size, fill.constant, buffer.dtype)
-        if start is None:
+        initial = self._initial(whole)
+        if not whole.scatters:
             # The interpreter cannot alias an array that ends in a partial block.
             shape, block = self.tiling.shape(axes), self.tiling.block_shape(axes)
             padded = jnp.pad(initial.reshape(shape), [(0, -n % side) for n, side in zip(shape, block, strict=True)])
-            self.operands[definition] = padded, self._block(axes)
+            self.operands[whole] = padded, self._block(axes)
         else:
-            self.operands[definition] = self._table(initial, statement.offset)
-            self._add_indices((definition, "rows"), statement.offset, buffer, statement.guard)
-        array, block = self.operands[definition]
+            self.operands[whole] = self._table(initial, statement.offset)
+            self._add_indices((whole, "rows"), statement.offset, buffer, statement.guard)
+        array, block = self.operands[whole]
         return jax.ShapeDtypeStruct(array.shape, array.dtype), block
 
-    def _scatter(self, definition: Definition, value: Any, rows: Any, out: Any, scratch: Any) -> None:
+    def _scatter(self, whole: Statement, value: Any, rows: Any, out: Any, scratch: Any) -> None:
         updates = scratch.at[:, : out.shape[1]] if out.shape[1] != scratch.shape[1] else scratch
         updates[...] = jnp.broadcast_to(value, updates.shape)
 
@@ -126,7 +139,7 @@ class _Call:
             @self.pl.when(rows[0, position] >= 0)
             def _() -> None:
                 at = self.pl.ds(rows[0, position], 1)
-                out[at, :] = _COMBINE[str(definition.combine)](out[at, :], updates[self.pl.ds(position, 1), :])
+                out[at, :] = _COMBINE[str(whole.combine)](out[at, :], updates[self.pl.ds(position, 1), :])
 
     def _gathered(self, table: Any, rows: Any, scratch: Any) -> Any:
         @self.pl.loop(0, scratch.shape[0])
@@ -148,39 +161,39 @@ class _Call:
         for n, axis in enumerate(both):
             if axis.axes:
                 known[axis] = step[n] * tiling.block[n] + lax.broadcasted_iota(I32, tiling.block_shape(axis.axes), n)
-        for definition, statement in tiling.statements.items():
-            how, axes = definition.combine, frozenset(statement.axes)
+        for whole, statement in tiling.statements.items():
+            how, axes = whole.combine, frozenset(statement.axes)
             value = jnp.broadcast_to(on_arrays.evaluate([statement.value], known, jnp)[0], tiling.block_shape(axes))
-            kept = frozenset() if definition.start is not None else statement.offset.axes
+            kept = frozenset() if whole.scatters else statement.offset.axes
             reduced = [n for n, axis in enumerate(both) if how and axis.axes and axis in axes - kept]
-            if how and definition.start is None:
+            if how and not whole.scatters:
                 for n in reversed(reduced):
                     if both[n].extent % tiling.block[n]:  # the last block's padding holds anything
                         value = jnp.where(known[both[n]] < both[n].extent, value, identity(how, value.dtype).constant)
                     value = _REDUCE[how](value, n, keepdims=True)
-            known[ix.load(definition.buffer, statement.offset)] = value
-            if definition not in outs:
+            known[ix.load(whole.buffer, statement.offset)] = value
+            if whole not in outs:
                 continue
-            out = outs[definition]
+            out = outs[whole]
             if how is None:
                 out[...] = value.astype(out.dtype)
                 continue
 
             @pl.when(functools.reduce(operator.and_, [step[n] == 0 for n in reduced], True))
-            def _(out: Any = out, first: Any = ins[definition]) -> None:
+            def _(out: Any = out, first: Any = ins[whole]) -> None:
                 out[...] = first[...]
 
-            if definition.start is None:
+            if not whole.scatters:
                 out[...] = _COMBINE[how](out[...], value)
             else:
-                self._scatter(definition, value, ins[definition, "rows"], out, scratch)
+                self._scatter(whole, value, ins[whole, "rows"], out, scratch)
 
     def run(self, interpret: bool) -> list[Any]:
         keys, (types, blocks) = list(self.operands), zip(*self.results.values(), strict=True)
         axes = self._grid_order((self.tiling.row, self.tiling.column))
-        addresses = [self.tiling.statements[d].offset.axes if d.start is None else frozenset() for d in self.results]
+        addresses = [self.tiling.statements[d].offset.axes if not d.scatters else frozenset() for d in self.results]
         is_parallel = itertools.accumulate((all(axis in address for address in addresses) for axis in axes), min)
-        semantics: list[Any] = ["parallel" if flag else "arbitrary" for flag in is_parallel]
+        semantics: list[Any] = ["parallel" if flag and self.plan.tasks > 1 else "arbitrary" for flag in is_parallel]
         call = self.pl.pallas_call(
             self.body,
             list(types),
@@ -195,11 +208,11 @@ class _Call:
         )
         results = zip(self.results, call(*(array for array, _ in self.operands.values())), strict=True)
         shapes = {d: self.tiling.shape(statement.offset.axes) for d, statement in self.tiling.statements.items()}
-        return [result if d.start is not None else result[: shapes[d][0], : shapes[d][1]] for d, result in results]
+        return [result if d.scatters else result[: shapes[d][0], : shapes[d][1]] for d, result in results]
 
 
-def run(sweep: Sweep, arrays: dict[Buffer, Any], options: Options) -> list[Any]:
-    """The sweep's outputs. `arrays` has its inputs, and the cleared buffers of any outputs that have one."""
-    call = _Call(sweep, tiles.tile(sweep), arrays)
+def run(plan: Plan, arrays: dict[Buffer, Any], _: Any, waited: Sequence[Any], options: Options) -> dict[Buffer, Any]:
+    arrays = arrays | {buffer: after(arrays[buffer], *waited) for buffer in plan.inputs[: bool(waited)]}
+    call = _Call(plan, arrays)
     with jax.enable_x64(False):  # Mosaic has no 64-bit indices
-        return call.run(options.interpret)
+        return dict(zip(plan.body.outputs, call.run(options.interpret), strict=True))

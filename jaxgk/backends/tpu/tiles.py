@@ -1,16 +1,16 @@
 """A sweep as tiles of rows and columns, in the block shapes that a TPU allows."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxgk.loops import index as ix
-from jaxgk.loops import nest
+from jaxgk.loops import nest, rows
 from jaxgk.loops.expr import BF16, BOOL, F32, I32, Expr, walk
-from jaxgk.loops.index import ZERO, Buffer, Index
-from jaxgk.loops.nest import Statement
-from jaxgk.planning import cost, partition
-from jaxgk.planning.definitions import Definition
-from jaxgk.planning.sweeps import Sweep
+from jaxgk.loops.index import ZERO, Buffer, Index, points
+from jaxgk.loops.plan import Sweep
+from jaxgk.loops.rows import Span
+from jaxgk.loops.statement import Statement, replaced
 
 SUBLANES, LANES = 16, 128  # a block's sides are multiples of these, or whole; 16 suits bfloat16 too
 VMEM_BYTES = 12 * 2**20  # of the 16 MiB that a kernel has by default
@@ -28,7 +28,7 @@ class Refused(Exception):
 class Tiling(NamedTuple):
     row: Index
     column: Index
-    statements: dict[Definition, Statement]
+    statements: dict[Statement, Statement]  # each of the sweep's, in terms of the row and the column
     arrays: list[Expr]  # what the body reads as blocks: plain loads, and values of one axis that XLA works out
     gathers: list[Expr]  # loads of whole rows of a table
     block: tuple[int, int]
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
 def is_plain(offset: Index, buffer: Buffer, row: Index, column: Index) -> bool:
     """Whether an access covers a buffer once, in order."""
     axes = [axis for axis in (row, column) if axis in offset.axes]
-    return offset is ix.flatten(axes, [axis.extent for axis in axes]) and buffer.size == cost.points(axes)
+    return offset is ix.flatten(axes, [axis.extent for axis in axes]) and buffer.size == points(axes)
 
 
 def table_row(offset: Index, buffer: Buffer, column: Index) -> Index | None:
@@ -55,17 +55,28 @@ def table_row(offset: Index, buffer: Buffer, column: Index) -> Index | None:
     return row if is_whole else None
 
 
-def _statements(sweep: Sweep) -> tuple[dict[Definition, Statement], Index, Index]:
-    row, statements = partition.row_axis(sweep.rows.count), {}
-    for d in sweep.definitions:
-        whole = Statement(d.buffer, d.domain, d.offset, d.value, d.guard, d.combine)
-        statements[d] = nest.over_one_row_joined(whole, sweep.rows.spans[d])
+def _spans(sweep: Sweep) -> list[Span]:
+    """Where rows are single elements and a sum is split along them, the last of their axes is the columns."""
+    spans = [sweep.spans[statement.buffer] for statement in sweep.statements]
+    is_elementwise = all(span == s.axes and len(span) > 1 for s, span in zip(sweep.statements, spans, strict=True))
+    is_split = any(s.offset.axes and not s.scatters for s in sweep.colliding)
+    return (
+        [span[:-1] for span in spans]
+        if is_elementwise and is_split and len({s[-1].extent for s in spans}) == 1
+        else spans
+    )
+
+
+def _statements(sweep: Sweep) -> tuple[dict[Statement, Statement], Index, Index]:
+    spans = _spans(sweep)
+    row = rows.row_axis(points(spans[0]))
+    statements = {s: nest.over_one_row_joined(s, span) for s, span in zip(sweep.statements, spans, strict=True)}
     widths = {axis.extent for statement in statements.values() for axis in statement.axes}
     if len(widths) > 1 or any(len(statement.axes) > 1 for statement in statements.values()):
         raise Refused("is not a loop over rows and columns alone")
-    if widths or any(d.start is not None for d in statements):
+    if widths or any(d.scatters for d in statements):
         column = ix.axis("column", max(widths, default=1))
-        renamed = {d: nest.replaced([s], dict.fromkeys(s.axes, column))[0] for d, s in statements.items()}
+        renamed = {d: replaced([s], dict.fromkeys(s.axes, column))[0] for d, s in statements.items()}
         return (
             {d: dataclasses.replace(s, axes=(row, column) if s.axes else (row,)) for d, s in renamed.items()},
             row,
@@ -73,9 +84,7 @@ def _statements(sweep: Sweep) -> tuple[dict[Definition, Statement], Index, Index
         )
     width = LANES if row.extent % LANES == 0 else row.extent  # one long axis is folded into both
     outer, column = ix.axis("row", row.extent // width), ix.axis("column", width)
-    folded = {
-        d: nest.replaced([s], {row: outer * width + column} if row.axes else {})[0] for d, s in statements.items()
-    }
+    folded = {d: replaced([s], {row: outer * width + column} if row.axes else {})[0] for d, s in statements.items()}
     return {d: dataclasses.replace(s, axes=(outer, column)) for d, s in folded.items()}, outer, column
 
 
@@ -92,56 +101,70 @@ def _block(tiling: Tiling, sweep: Sweep, has_whole_rows: bool, tables: list[Buff
     return height if height <= most else most // SUBLANES * SUBLANES, columns
 
 
-def tile(sweep: Sweep) -> Tiling:
-    if all(definition.combine is None for definition in sweep.definitions):
-        raise Refused("has no reduction or scatter")
-    if max(buffer.size for buffer in (*sweep.inputs, *sweep.outputs)) >= 2**31:
-        raise Refused("has an array of 2**31 elements or more")
-    statements, row, column = _statements(sweep)
-    own, tables = sweep.rows.writes, []
+def _is_computed_here(expressions: Iterable[Expr], sweep: Sweep) -> bool:
+    return any(node.op == "load" and node.attr in sweep.writes for node in walk(expressions))
+
+
+def _scattered_tables(sweep: Sweep, statements: dict[Statement, Statement], row: Index, column: Index) -> list[Buffer]:
+    """Checks the writes."""
+    if any(buffer.dtype not in (F32, BF16, I32) for buffer in sweep.outputs):
+        raise Refused("has a result that is not float32, bfloat16 or int32")
+    for whole, statement in statements.items():
+        if whole.combine not in (None, "add", "max", "min") or (whole.combine and whole.buffer.dtype != F32):
+            raise Refused(f"accumulates a {whole.combine} in {whole.buffer.dtype}, and not a sum in float32")
+        if not whole.scatters and not is_plain(statement.offset, whole.buffer, row, column):
+            raise Refused("writes out of order")
+        if whole.scatters and (
+            table_row(statement.offset, whole.buffer, column) is None or column in statement.guard.axes
+        ):
+            raise Refused("scatters parts of rows")
+        if whole.scatters and _is_computed_here([statement.offset, statement.guard], sweep):
+            raise Refused("computes its own indices")
+    return [whole.buffer for whole in statements if whole.scatters]
+
+
+def _check_operation(node: Expr) -> None:
+    if node.op not in _OPERATIONS or (node.op == "convert" and node.dtype != F32 and node.args[0].dtype != BOOL):
+        raise Refused(f"uses {node.attr if node.op == 'libm' else node.op}, which is not among the TPU's operations")
+    dtype = node.attr.dtype if node.op == "load" else node.attr if node.op == "narrow" else node.dtype
+    if not isinstance(node, Index) and dtype not in (F32, BF16, I32, BOOL):
+        raise Refused(f"has elements of type {dtype}")
+
+
+def _reads(sweep: Sweep, values: list[Expr], row: Index, column: Index) -> tuple[list[Expr], list[Expr]]:
+    """The loads that come as blocks, and those of whole rows of a table. XLA gathers values of one axis better."""
 
     def is_from_outside(node: Expr) -> bool:
-        """Indexed values of one axis are small, and XLA gathers them better."""
-        return node.op == "load" and node.attr not in own
+        return node.op == "load" and node.attr not in sweep.writes
 
-    for definition, statement in statements.items():
-        if definition.combine not in (None, "add", "max", "min") or (
-            definition.combine and statement.buffer.dtype != F32
-        ):
-            raise Refused(f"accumulates a {definition.primitive} in {statement.buffer.dtype}, and not a sum in float32")
-        if definition.start is not None:
-            if table_row(statement.offset, statement.buffer, column) is None or column in statement.guard.axes:
-                raise Refused("scatters parts of rows")
-            if any(n.op == "load" and n.attr in own for n in walk([statement.offset, statement.guard])):
-                raise Refused("computes its own indices")
-            tables.append(statement.buffer)
-        elif not is_plain(statement.offset, statement.buffer, row, column):
-            raise Refused("writes out of order")
-    arrays, gathers = [], []
-    for node in walk([statement.value for statement in statements.values()], is_from_outside):
-        if node.op not in _OPERATIONS or (node.op == "convert" and node.dtype != F32 and node.args[0].dtype != BOOL):
-            raise Refused(
-                f"uses {node.attr if node.op == 'libm' else node.op}, which is not among the TPU's operations"
-            )
-        dtype = node.attr.dtype if node.op == "load" else node.attr if node.op == "narrow" else node.dtype
-        if not isinstance(node, Index) and dtype not in (F32, BF16, I32, BOOL):
-            raise Refused(f"has elements of type {dtype}")
+    arrays, gathers = list[Expr](), list[Expr]()
+    for node in walk(values, is_from_outside):
+        _check_operation(node)
         if node.op != "load":
             continue
         if is_plain(node.args[0], node.attr, row, column) or (is_from_outside(node) and not node.axes >= {row, column}):
             arrays += [node] * is_from_outside(node)
-        elif is_from_outside(node) and dtype == F32 and table_row(node.args[0], node.attr, column):
+        elif is_from_outside(node) and node.attr.dtype == F32 and table_row(node.args[0], node.attr, column):
             gathers.append(node)
-            tables.append(node.attr)
         else:
             raise Refused("reads out of order")
-        if any(n.op == "load" and n.attr in own for n in walk(node.args)):
+        if _is_computed_here(node.args, sweep):
             raise Refused("computes its own indices")
-    if any(buffer.dtype not in (F32, BF16, I32) for buffer in sweep.outputs):
-        raise Refused("has a result that is not float32, bfloat16 or int32")
-    reduced = [s.offset.axes for d, s in statements.items() if d.combine and d.start is None]
+    return arrays, gathers
+
+
+def tile(sweep: Sweep) -> Tiling:
+    if all(statement.combine is None for statement in sweep.statements):
+        raise Refused("has no reduction or scatter")
+    if max(buffer.size for buffer in (*sweep.inputs, *sweep.outputs)) >= 2**31:
+        raise Refused("has an array of 2**31 elements or more")
+    statements, row, column = _statements(sweep)
+    tables = _scattered_tables(sweep, statements, row, column)
+    arrays, gathers = _reads(sweep, [statement.value for statement in statements.values()], row, column)
+    tables += [node.attr for node in gathers]
+    reduced = [s.offset.axes for whole, s in statements.items() if whole.combine and not whole.scatters]
     has_row_sums = any(row in axes and column not in axes for axes in reduced) and bool(column.axes)
-    is_chained = any(buffer in own for definition in sweep.definitions for buffer in definition.reads)
+    is_chained = any(buffer in sweep.writes for statement in sweep.statements for buffer in statement.reads)
     has_whole_rows = bool(tables) or is_chained or (has_row_sums and any(row not in axes for axes in reduced))
     tiling = Tiling(row, column, statements, arrays, gathers, (0, 0), has_whole_rows or not has_row_sums)
     return tiling._replace(block=_block(tiling, sweep, has_whole_rows, tables))

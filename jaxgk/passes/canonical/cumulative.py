@@ -10,13 +10,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgk.graph.program import size
 from jaxgk.loops.expr import BOOL, DTYPES, held_as, identity
-from jaxgk.ops.accumulations import COMBINERS
-from jaxgk.planning import cost
+from jaxgk.loops.index import LANES, SHORT
+from jaxgk.ops.accumulations import COMBINERS, REDUCERS, must_keep_order
+from jaxgk.ops.atoms import size
 
 _KINDS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
-_REDUCERS = {"add": lax.reduce_sum, "mul": lax.reduce_prod, "max": lax.reduce_max, "min": lax.reduce_min}
 
 
 def _padded(x: jax.Array, how: str, axis: int, low: int, high: int) -> jax.Array:
@@ -26,16 +25,16 @@ def _padded(x: jax.Array, how: str, axis: int, low: int, high: int) -> jax.Array
 
 def _prefixes(x: jax.Array, how: str, axis: int, reverse: bool) -> jax.Array:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    block = cost.SHORT if math.prod(after) >= cost.LANES else cost.LANES  # a vector, unless those run across the axis
+    block = SHORT if math.prod(after) >= LANES else LANES  # a vector, unless those run across the axis
     if length <= block:
         pairs = (*before, length, length, *after)
         terms = lax.broadcast_in_dim(x, pairs, [d + (d > axis) for d in range(x.ndim)])
         term, result = (lax.broadcasted_iota(np.int32, pairs, d) for d in (axis, axis + 1))
         neutral = lax.full(pairs, identity(how, x.dtype).constant, x.dtype)
-        return _REDUCERS[how](lax.select(term >= result if reverse else term <= result, terms, neutral), (axis,))
+        return REDUCERS[how](lax.select(term >= result if reverse else term <= result, terms, neutral), (axis,))
     count = -(-length // block)
     blocks = _padded(x, how, axis, 0, count * block - length).reshape(*before, count, block, *after)
-    totals = _prefixes(_REDUCERS[how](blocks, (axis + 1,)), how, axis, reverse)
+    totals = _prefixes(REDUCERS[how](blocks, (axis + 1,)), how, axis, reverse)
     earlier = _padded(totals, how, axis, *((-1, 1) if reverse else (1, -1)))
     whole = COMBINERS[how](_prefixes(blocks, how, axis + 1, reverse), lax.expand_dims(earlier, (axis + 1,)))
     return lax.slice_in_dim(whole.reshape(*before, count * block, *after), 0, length, axis=axis)
@@ -47,6 +46,11 @@ def _cumulative(how: str, x: jax.Array, *, axis: int, reverse: bool) -> jax.Arra
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     how = _KINDS.get(eqn.primitive.name)
-    if how is None or eqn.outvars[0].aval.dtype not in DTYPES - {BOOL} or not size(eqn.outvars[0]):
+    if (
+        how is None
+        or eqn.outvars[0].aval.dtype not in DTYPES - {BOOL}
+        or not size(eqn.outvars[0])
+        or must_keep_order(eqn)
+    ):
         return None
     return functools.partial(_cumulative, how)

@@ -1,7 +1,8 @@
-"""Primitives that can be said in others which have index rules."""
+"""Inlines calls, and the primitives that can be said in others which have index rules."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgk.graph import compat
-from jaxgk.graph.program import size
+from jaxgk import compat
+from jaxgk.graph.inline import Inliner, is_identity
+from jaxgk.graph.program import Program, trace
 from jaxgk.loops.expr import F32, F64
 from jaxgk.ops import registry
+from jaxgk.ops.atoms import Atom, size
+from jaxgk.ops.table import INDEXED
 from jaxgk.passes.canonical import cumulative, windows
 from jaxgk.passes.context import Context
-from jaxgk.passes.fusion.profit import SMALLEST
+from jaxgk.planning.profit import SMALLEST
 
 
 def _counters(*, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
@@ -35,12 +39,12 @@ def _for_sampling(eqn: JaxprEqn) -> Callable[..., Any] | None:
     return compat.threefry if name == "threefry2x32" else None
 
 
-def expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
+def _expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
     """A function of the equation's operands and parameters that computes its results, if that is better."""
     name = eqn.primitive.name
     if eqn.primitive in registry.EXPANSIONS:
         return registry.EXPANSIONS[eqn.primitive] if not eqn.effects and context.admits_registered(name) else None
-    if context.target.name == "cpu" and not context.no_kernels:
+    if context.target.indexes_freely and not context.no_kernels:
         if (sampling := _for_sampling(eqn)) and SMALLEST <= size(eqn.outvars[0]) < 2**31:
             return sampling
         if (sliding := windows.expansion(eqn) or cumulative.expansion(eqn)) and not context.table_refusal(
@@ -49,3 +53,38 @@ def expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
             is_worth_it = context.options.backend == "kernels" or max(map(size, eqn.invars)) >= SMALLEST
             return sliding if is_worth_it else None
     return compat.sparse_expansion(name)
+
+
+class _Expander(Inliner):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Atom]:
+        if is_identity(eqn):
+            return eqn.invars
+        if eqn.primitive.name == "optimized":
+            return self._nested(eqn)
+        meaning = None if eqn.primitive.name in INDEXED else _expansion(eqn, self.context)
+        if meaning is None:
+            return super().add(eqn, eqn)
+        with eqn.ctx.manager:
+            avals = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+            piece = trace(functools.partial(meaning, **eqn.params), *avals)
+        got, wanted = ([(a.aval.shape, a.aval.dtype.name) for a in atoms] for atoms in (piece.outputs, eqn.outvars))
+        if got != wanted:
+            name = eqn.primitive.name
+            raise TypeError(f"The function registered for {name} returns {got}, but the primitive returns {wanted}.")
+        return self.inline(piece, eqn.invars, eqn)
+
+    def _nested(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        """An optimized function inside another is planned by itself if it has options of its own."""
+        outer = self.context.options
+        options = outer.overridden_by(eqn.params["options"])
+        if options == outer:
+            return self.inline(Program.of(eqn.params["jaxpr"]), eqn.invars, eqn, has_lines=True)
+        return super().add(eqn.replace(params=eqn.params | {"options": options}), eqn)
+
+
+def inline(program: Program, context: Context) -> Program:
+    return _Expander(context).flattened(program)

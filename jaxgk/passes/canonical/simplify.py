@@ -1,7 +1,5 @@
 """Flattens calls, and puts equations in the form in which equal values are seen to be equal."""
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,30 +9,17 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk.graph.inline import Inliner, is_identity
-from jaxgk.graph.program import (
-    Atom,
-    Program,
-    fingerprint,
-    producers,
-    shape,
-    size,
-    splice_call,
-    trace,
-    trace_cached,
-    users,
-    variables,
-)
-from jaxgk.loops.expr import DTYPES, F32, HALVES
-from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, never_collides, updates_of
-from jaxgk.ops.elementwise import ELEMENTWISE
-from jaxgk.ops.rules import RULES
-from jaxgk.passes.canonical.expansions import expansion
+from jaxgk.graph.program import Program, fingerprint, producers, splice_call, trace_cached, users
+from jaxgk.loops.expr import DTYPES
+from jaxgk.loops.index import LANES, SHORT
+from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, updates_of
+from jaxgk.ops.atoms import Atom, shape, size, variables
+from jaxgk.ops.table import ELEMENTWISE, INDEXED
+from jaxgk.passes.canonical.windows import stacked_slices
 from jaxgk.passes.context import Context
 from jaxgk.planning import materialize
 
-_SUM_PARAMS = ("axes", "dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _NEUTRAL = {"add": 0, "add_any": 0, "sub": 0, "mul": 1, "div": 1}
-_SHAREABLE = frozenset({*RULES, *REDUCTIONS, *SCATTERS})
 
 
 def _reshaped(x: jax.Array, to: tuple[int, ...]) -> jax.Array:
@@ -54,39 +39,27 @@ def _only_moves_unit_axes(eqn: JaxprEqn) -> bool:
     return size(eqn.invars[0]) == size(eqn.outvars[0]) > 0 and not isinstance(eqn.invars[0], Literal)
 
 
-def _sums_in_half_precision(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    if eqn.outvars[0].aval.dtype not in HALVES or name not in ("reduce_sum", "scatter-add", "scatter-sub"):
-        return False
-    return name == "reduce_sum" or not (never_collides(eqn) or math.prod(shape(eqn.invars[1])[:-1]) == 1)
-
-
-def _widened(*args: Any) -> jax.Array:
-    """XLA would round a half-precision sum at every term, and it would soon stop growing."""
-    first, *rest, name, params = args
-    if name == "reduce_sum":
-        return lax.reduce_sum(first.astype(F32), **dict(params)).astype(first.dtype)
-    scatter = lax.scatter_add if name == "scatter-add" else lax.scatter_sub
-    return scatter(first.astype(F32), rest[0], rest[1].astype(F32), **dict(params)).astype(first.dtype)
-
-
 class _Simplifier(Inliner):
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.context = context
+        self._gathers_slices = context.target.indexes_freely and not (
+            context.no_kernels or context.table_refusal("gather")
+        )
         self._made: dict[Var, JaxprEqn] = {}
         self._known: dict[Any, Sequence[Atom]] = {}
 
     def add(self, eqn: JaxprEqn, original: JaxprEqn | None = None) -> Sequence[Atom]:
         name = eqn.primitive.name
-        if name not in _SHAREABLE:
-            return self._other(eqn)
+        if name not in INDEXED:
+            return eqn.invars if is_identity(eqn) else super().add(eqn, eqn)
         if not all(atom.aval.dtype in DTYPES for atom in (*eqn.invars, *eqn.outvars)):
             return self._shared(eqn)
         if name == "concatenate" and size(eqn.outvars[0]):  # as in a roll by nothing
             eqn = eqn.replace(invars=[atom for atom in eqn.invars if size(atom)])
             if len(eqn.invars) == 1:
                 return eqn.invars
+        if name in ("concatenate", "stack") and self._gathers_slices and (stacked := self._stacked_slices(eqn)):
+            return stacked
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
             return eqn.invars
         if name in _NEUTRAL and (same := self._unchanged(eqn)):
@@ -95,29 +68,10 @@ class _Simplifier(Inliner):
             eqn = self._through_transpose(self._through_transpose(eqn, 0), 1)
         if _only_moves_unit_axes(eqn):
             return self._reshape(eqn)
-        if _sums_in_half_precision(eqn):
-            params = tuple(item for item in eqn.params.items() if item[0] in _SUM_PARAMS)
-            return self.inline(
-                trace_cached(_widened, tuple(atom.aval for atom in eqn.invars), name, params), eqn.invars, eqn
-            )
         if name == "convert_element_type" and isinstance(eqn.invars[0], Literal) and eqn.invars[0].val == 0:
             aval = eqn.outvars[0].aval  # so that an array of zeros is still seen to be one
             return [Literal(np.asarray(eqn.invars[0].val).astype(aval.dtype)[()], aval)]
         return (name in ELEMENTWISE and self._before_its_view(eqn)) or self._shared(eqn)
-
-    def _other(self, eqn: JaxprEqn) -> Sequence[Atom]:
-        name = eqn.primitive.name
-        if is_identity(eqn):
-            return eqn.invars
-        meaning = expansion(eqn, self.context)
-        if meaning is None:
-            return super().add(eqn, eqn)
-        with eqn.ctx.manager:
-            piece = trace(functools.partial(meaning, **eqn.params), (atom.aval for atom in eqn.invars))
-        got, wanted = ([(a.aval.shape, a.aval.dtype.name) for a in atoms] for atoms in (piece.outputs, eqn.outvars))
-        if got != wanted:
-            raise TypeError(f"The function registered for {name} returns {got}, but the primitive returns {wanted}.")
-        return self.inline(piece, eqn.invars, eqn)
 
     def _shared(self, eqn: JaxprEqn) -> Sequence[Atom]:
         outvars = self._known.setdefault(fingerprint(eqn), eqn.outvars)
@@ -133,6 +87,24 @@ class _Simplifier(Inliner):
             if eqn and eqn.primitive.name in names and (eqn.primitive.name != "reshape" or _only_moves_unit_axes(eqn))
             else None
         )
+
+    def _stacked_slices(self, eqn: JaxprEqn) -> list[Atom]:
+        """Many shifted slices of one array are a window, which is an axis like any other."""
+        axis, result = eqn.params["axis" if eqn.primitive.name == "stack" else "dimension"], eqn.outvars[0]
+        if len(eqn.invars) <= SHORT or shape(result)[axis] != len(eqn.invars) or size(result) < LANES * len(eqn.invars):
+            return []
+        unit_axes = (self._view(atom, ("reshape", "broadcast_in_dim")) for atom in eqn.invars)
+        pieces = [view.invars[0] if view else atom for view, atom in zip(unit_axes, eqn.invars, strict=True)]
+        slices = [found for piece in pieces if (found := self._view(piece, ("slice",)))]
+        kinds = {(found.invars[0], shape(found.outvars[0]), found.params["strides"]) for found in slices}
+        if len(slices) < len(pieces) or len(kinds) > 1:
+            return []
+        (source, dims, strides), starts = kinds.pop(), tuple(found.params["start_indices"] for found in slices)
+        if dims != (*shape(result)[:axis], *shape(result)[axis + 1 :]):
+            return []
+        strides = strides or (1,) * len(dims)
+        spans = tuple((count - 1) * stride + 1 for count, stride in zip(dims, strides, strict=True))
+        return self.inline(trace_cached(stacked_slices, (source.aval,), starts, spans, strides, axis), [source], eqn)
 
     def _unchanged(self, eqn: JaxprEqn) -> list[Atom]:
         """The operand that `x + 0` or `x * 1` is, as it is to XLA. Around an update in a loop, it would be a copy."""

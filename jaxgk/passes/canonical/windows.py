@@ -1,22 +1,21 @@
-"""Sliding windows in cheaper forms: pooling and convolutions of one channel at a time become shifted slices."""
+"""Sliding windows as axes: pooling and convolutions of one channel at a time become sums over a window's places."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgk.graph.program import shape, size
 from jaxgk.loops.expr import BOOL, DTYPES, held_as, identity
-from jaxgk.ops.accumulations import COMBINERS
+from jaxgk.ops.accumulations import REDUCERS
+from jaxgk.ops.atoms import shape, size
 from jaxgk.planning import matmul
 
-MAX_TAPS = 49
-MAX_POOL = 27
 _POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 Ints = Any  # a sequence, or an array
 
@@ -26,39 +25,79 @@ def _padded(x: jax.Array, how: str, padding: Sequence[Ints], dilation: Ints) -> 
     return lax.pad(x, x.dtype.type(identity(how, x.dtype).constant), config) if np.any(config) else x
 
 
-def _taps(x: jax.Array, window: Ints, dilation: Ints, strides: Ints, counts: Ints) -> Iterator[jax.Array]:
-    """For each place in the window, the element there of all the windows, of which there are `counts`."""
-    for tap in np.ndindex(*window):
-        start = np.multiply(tap, dilation)
-        yield lax.slice(x, start.tolist(), (start + np.subtract(counts, 1) * strides + 1).tolist(), strides)
+def _at(x: jax.Array, starts: jax.Array, dimensions: Sequence[int], spans: Ints) -> jax.Array:
+    """The slices of size `spans` that begin at each of the `starts`, whose own axes come first."""
+    kept = tuple(range(starts.ndim - 1, starts.ndim - 1 + x.ndim))
+    return lax.gather(x, starts, lax.GatherDimensionNumbers(kept, (), tuple(dimensions)), list(spans), mode="clip")
+
+
+def _taps(x: jax.Array, window: Ints, dilation: Ints, strides: Ints, counts: Ints) -> jax.Array:
+    """For each place in the window, the element there of all the windows, of which there are `counts`.
+
+    The result has an axis for each dimension of the window that is longer than 1, and then those of `x`.
+    """
+    sliding, spans = [d for d in range(x.ndim) if window[d] > 1], (np.subtract(counts, 1) * strides + 1).tolist()
+    sides = [int(window[d]) for d in sliding]
+    starts = [lax.broadcasted_iota(np.int32, sides, n) * int(dilation[d]) for n, d in enumerate(sliding)]
+    taps = _at(x, jnp.stack(starts, -1), sliding, spans) if sliding else x
+    return lax.slice(taps, [0] * taps.ndim, sides + spans, [1] * len(sides) + np.asarray(strides).tolist())
 
 
 def _pool(how: str, counts: Ints, x: jax.Array, **params: Any) -> jax.Array:
     wide = _padded(x.astype(held_as(x.dtype)), how, params["padding"], params["base_dilation"])
     taps = _taps(wide, params["window_dimensions"], params["window_dilation"], params["window_strides"], counts)
-    return functools.reduce(COMBINERS[how], taps).astype(x.dtype)
+    return REDUCERS[how](taps, range(taps.ndim - x.ndim)).astype(x.dtype)
+
+
+def _places(sides: Ints, dims: Sequence[int]) -> jax.Array:
+    """The number of each place of a window whose axes are the first of `dims`."""
+    numbers = (lax.broadcasted_iota(np.int32, dims, n) * math.prod(sides[n + 1 :]) for n in range(len(sides)))
+    return sum(numbers, lax.full(dims, 0, np.int32))
+
+
+def _chosen(taps: jax.Array, count: int, how: str) -> jax.Array:
+    """Each window's best place, as XLA finds it: the first, unless a later one beats it. A NaN starts it afresh."""
+    axes, places = range(count), _places(taps.shape[:count], taps.shape)
+    last = math.prod(taps.shape[:count]) - 1
+    counts = places > lax.expand_dims(lax.reduce_max(jnp.where(taps != taps, places, -1), axes), axes)
+    best = REDUCERS[how](jnp.where(counts, taps, taps.dtype.type(identity(how, taps.dtype).constant)), axes)
+    chosen = lax.reduce_min(jnp.where(counts & (taps == lax.expand_dims(best, axes)), places, last), axes)
+    return chosen.astype(np.min_scalar_type(-last - 1))
 
 
 def _unpool(source: jax.Array, x: jax.Array, *, select_prim: Any, padding: Sequence[Ints], **params: Any) -> jax.Array:
-    """Each window's `source` goes to its best element, chosen as XLA does: the first, unless a later one beats it."""
-    window, strides, ones = params["window_dimensions"], params["window_strides"], [1] * x.ndim
-    padded = _padded(x, "max" if select_prim is lax.ge_p else "min", padding, ones)
-    best, *others = _taps(padded, window, ones, strides, source.shape)
-    chosen = lax.full(source.shape, 0, np.int8)
-    for number, other in enumerate(others, 1):
-        stays = select_prim.bind(best, other)
-        best, chosen = lax.select(stays, best, other), lax.select(stays, chosen, lax.full_like(chosen, number))
-    wide, parts = source.astype(held_as(source.dtype)), []
-    for number, tap in enumerate(np.ndindex(*window)):
-        low = np.subtract(tap, [before for before, _ in padding])
-        high = x.shape - low - np.subtract(source.shape, 1) * strides - 1
-        part = lax.select(chosen == number, wide, lax.full_like(wide, 0))
-        parts.append(_padded(part, "add", np.stack([low, high], 1).tolist(), strides))
-    return functools.reduce(lax.add, parts).astype(source.dtype)
+    """Each window's `source` goes to its best element.
+
+    Element `q * stride + r` is at place `r + u * stride` of window `q - u`, so it sums over `u`.
+    """
+    window, strides, ones = np.array(params["window_dimensions"]), np.array(params["window_strides"]), [1] * x.ndim
+    how, low = "max" if select_prim is lax.ge_p else "min", np.array([before for before, _ in padding])
+    taps = _taps(_padded(x, how, padding, ones), window, ones, strides, source.shape)
+    chosen = _chosen(taps, taps.ndim - x.ndim, how)
+    overlaps, periods = -(-window // strides), -(-(low + x.shape) // strides)
+    margins = np.stack([overlaps - 1, periods - source.shape], 1).tolist()
+    wide, chosen = (
+        _taps(_padded(array, "add", margins, ones), overlaps, ones, ones, periods)
+        for array in (source.astype(held_as(source.dtype)), chosen)
+    )
+    count, overlapping = wide.ndim - x.ndim, np.flatnonzero(overlaps > 1).tolist()
+    dims = (*wide.shape[:count], *np.stack([periods, strides], 1).ravel().tolist())
+    number, is_real = lax.full(dims, 0, np.int32), lax.full(dims, True)
+    for d in range(x.ndim):
+        place = lax.broadcasted_iota(np.int32, dims, count + 2 * d + 1)
+        if d in overlapping:
+            place += (int(overlaps[d]) - 1 - lax.broadcasted_iota(np.int32, dims, overlapping.index(d))) * int(
+                strides[d]
+            )
+        number = number * int(window[d]) + place
+        is_real = is_real & (place < window[d]) if window[d] % strides[d] else is_real
+    wide, chosen = (lax.broadcast_in_dim(a, dims, [*range(count), *range(count, len(dims), 2)]) for a in (wide, chosen))
+    total = lax.reduce_sum(jnp.where(is_real & (chosen == number), wide, 0), range(count))
+    return lax.slice(total.reshape(periods * strides), low.tolist(), (low + x.shape).tolist()).astype(source.dtype)
 
 
 def _convolve(result: Any, image: jax.Array, weights: jax.Array, **params: Any) -> jax.Array:
-    """Either the weights have few taps, or, as in their gradient, the result has few places."""
+    """The window's places are the weights', or, as in their gradient, the result's."""
     of_image, of_weights, of_result = params["dimension_numbers"]
     wide = held_as(result.dtype)
     padding, dilation, strides, spread = [(0, 0)] * image.ndim, *(np.ones(image.ndim, int) for _ in range(3))
@@ -69,42 +108,44 @@ def _convolve(result: Any, image: jax.Array, weights: jax.Array, **params: Any) 
         params[name] for name in ("lhs_dilation", "window_strides", "rhs_dilation")
     )
     image = _padded(image.astype(wide), "add", padding, dilation.tolist())
-    taps, outputs = [weights.shape[d] for d in of_weights[2:]], [result.shape[d] for d in of_result[2:]]
+    sides, outputs = [weights.shape[d] for d in of_weights[2:]], [result.shape[d] for d in of_result[2:]]
     weights, in_memory = weights.astype(wide), np.argsort(places)
-    if _is_depthwise(result.shape, image.shape, weights.shape, params):
-        window[places], counts[places] = taps, outputs
-        factors = weights.transpose(*of_weights[:2], *np.take(of_weights[2:], in_memory)).reshape(
-            weights.shape[of_weights[0]], -1
+    if _is_depthwise(result.shape, image.shape, params):
+        window[places], counts[places] = sides, outputs
+        taps = _taps(image, window, spread, strides, counts)
+        count = taps.ndim - image.ndim
+        factors = weights.transpose(*np.take(of_weights[2:], in_memory), *of_weights[:2]).reshape(
+            *taps.shape[:count], -1
         )
-        terms = [
-            tap * lax.broadcast_in_dim(factors[:, number], tap.shape, of_image[1:2])
-            for number, tap in enumerate(_taps(image, window.tolist(), spread, strides.tolist(), counts))
-        ]
-        total = functools.reduce(lax.add, terms).transpose(of_image)
+        factors = lax.broadcast_in_dim(factors, taps.shape, (*range(count), count + of_image[1]))
+        total = lax.reduce_sum(taps * factors, range(count)).transpose(of_image)
     else:
-        window[places], counts[places] = outputs, taps
-        aligned = weights.transpose(np.array(of_weights)[np.argsort(of_image)])
-        summed = [d for d in range(image.ndim) if d != of_image[0]]
-        sums = [(tap * aligned).sum(summed) for tap in _taps(image, window.tolist(), strides, spread.tolist(), counts)]
-        total = jax.numpy.stack(sums, 1).reshape(1, -1, *np.take(outputs, in_memory))
-        total = total.transpose(0, 1, *(2 + np.argsort(in_memory)))
+        window[places], counts[places] = outputs, sides
+        taps = _taps(image, window, strides, spread, counts)
+        count, aligned = taps.ndim - image.ndim, weights.transpose(np.array(of_weights)[np.argsort(of_image)])
+        sums = lax.reduce_sum(taps * aligned, [count + d for d in range(image.ndim) if d != of_image[0]])
+        total = sums.reshape(1, *np.take(outputs, in_memory), -1).transpose(0, -1, *(1 + np.argsort(in_memory)))
     return total.transpose(np.argsort(of_result)).astype(result.dtype)
 
 
-def _is_depthwise(result: Ints, image: Ints, weights: Ints, params: dict[str, Any]) -> bool:
-    of_image, of_weights, of_result = params["dimension_numbers"]
-    is_one_each = image[of_image[1]] == result[of_result[1]] == params["feature_group_count"]
+def _is_depthwise(result: Ints, image: Ints, params: dict[str, Any]) -> bool:
+    of_image, _, of_result = params["dimension_numbers"]
     return (
-        is_one_each and params["batch_group_count"] == 1 and math.prod(weights[d] for d in of_weights[2:]) <= MAX_TAPS
+        image[of_image[1]] == result[of_result[1]] == params["feature_group_count"] and params["batch_group_count"] == 1
     )
 
 
 def _is_depthwise_gradient(result: Ints, image: Ints, params: dict[str, Any]) -> bool:
     of_image, _, of_result = params["dimension_numbers"]
-    is_one_each = image[of_image[0]] == result[of_result[1]] == params["batch_group_count"]
     return (
-        is_one_each and params["feature_group_count"] == 1 and math.prod(result[d] for d in of_result[2:]) <= MAX_TAPS
+        image[of_image[0]] == result[of_result[1]] == params["batch_group_count"] and params["feature_group_count"] == 1
     )
+
+
+def stacked_slices(x: jax.Array, starts: tuple, spans: tuple, strides: tuple, axis: int) -> jax.Array:
+    """Slices of one array that differ only in their `starts`, stacked along a new axis."""
+    slices = _at(x, np.array(starts, np.int32), range(x.ndim), spans)
+    return jnp.moveaxis(lax.slice(slices, [0] * slices.ndim, slices.shape, (1, *strides)), 0, axis)
 
 
 def _exchanged(result: Ints, image: jax.Array, weights: jax.Array, **params: Any) -> jax.Array:
@@ -142,12 +183,10 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     if any(atom.aval.dtype not in DTYPES - {BOOL} or not size(atom) for atom in atoms):
         return None
     if name == "conv_general_dilated":
-        image, weights, result = map(shape, atoms)
+        image, _, result = map(shape, atoms)
         if _is_mostly_padding(eqn):
             return functools.partial(_exchanged, result)
-        is_thin = _is_depthwise(result, image, weights, params) or _is_depthwise_gradient(result, image, params)
+        is_thin = _is_depthwise(result, image, params) or _is_depthwise_gradient(result, image, params)
         is_plain = all(atom.aval.dtype == atoms[0].aval.dtype for atom in atoms)
         return functools.partial(_convolve, atoms[2].aval) if is_thin and is_plain else None
-    if math.prod(params["window_dimensions"]) > MAX_POOL:
-        return None
     return functools.partial(_pool, _POOLS[name], shape(atoms[-1])) if name in _POOLS else _unpool

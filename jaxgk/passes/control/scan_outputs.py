@@ -7,14 +7,13 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph import compat
+from jaxgk import compat
 from jaxgk.graph.barriers import unfilled
-from jaxgk.graph.program import Program, bodies, nbytes, size, splice_call, variables
+from jaxgk.graph.program import Program, bodies, splice_call
 from jaxgk.loops.expr import DTYPES, I32
+from jaxgk.ops.atoms import nbytes, size, variables
 from jaxgk.passes.context import Context
-from jaxgk.planning import cost
 
-SMALLEST = cost.CACHE_BYTES // 2
 _POSITION = ShapedArray((), I32)
 
 
@@ -51,13 +50,13 @@ def _carrying(scan: JaxprEqn, large: list[Var]) -> list[JaxprEqn]:
     return [*before, compat.with_scan_body(scan, body.to_jaxpr(), constants, carried + len(olds))]
 
 
-def stacks(program: Program, context: Context) -> Program:
-    if context.target.name != "cpu" or context.no_kernels:
+def scan_outputs(program: Program, context: Context) -> Program:
+    if not context.target.manages_memory or context.no_kernels:
         return program
     eqns = []
     for eqn in program.eqns:
         is_plain = eqn.primitive.name == "scan" and not eqn.effects and eqn.params["length"] < 2**31
         stacked = eqn.outvars[compat.scan_counts(eqn)[1] :] if is_plain else []
-        large = [var for var in stacked if var.aval.dtype in DTYPES and nbytes(var) >= SMALLEST]
+        large = [var for var in stacked if var.aval.dtype in DTYPES and nbytes(var) >= context.target.cache_bytes // 2]
         eqns += _carrying(eqn, large) if large else [eqn]
     return program.with_eqns(eqns)

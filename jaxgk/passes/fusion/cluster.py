@@ -6,22 +6,28 @@ from collections.abc import Iterator
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.kernel import Kernel, is_kernel
+from jaxgk.graph.kernel import Kernel, contents, is_kernel
 from jaxgk.graph.merge_graph import MergeGraph, topological_order
-from jaxgk.graph.program import Program, nbytes, producers, variables
-from jaxgk.ops.rules import VIEWS
+from jaxgk.graph.program import Program, producers
+from jaxgk.ops.atoms import nbytes, size, variables
+from jaxgk.ops.table import MOVES, VIEWS
 from jaxgk.passes.context import Context
 from jaxgk.passes.fusion.matmul import needs_blocking
-from jaxgk.planning import cost
+from jaxgk.planning.materialize import is_sparse_update
 
 
 def _sources(program: Program) -> list[set[int]]:
-    """The equations that each must follow: those that it reads, and the last effect if it has one."""
+    """What each equation must follow: those that it reads, the last effect, and readers of what it updates in place."""
     position: dict[Var, int] = {}
-    sources, last_effect = [], None
+    sources, last_effect, parts = [], None, defaultdict[Var, set[int]](set)
     for number, eqn in enumerate(program.eqns):
         sources.append({position[var] for var in variables(eqn.invars) if var in position})
         position.update(dict.fromkeys(eqn.outvars, number))
+        for whole in variables(eqn.invars[:1]):
+            if is_sparse_update(eqn):
+                sources[-1] |= parts[whole]
+            elif eqn.primitive.name in MOVES and 2 * size(eqn.outvars[0]) <= size(whole):
+                parts[whole].add(number)
         if eqn.effects:
             sources[-1] |= set() if last_effect is None else {last_effect}
             last_effect = number
@@ -47,7 +53,9 @@ def _merge_within_generations(sources: list[set[int]], clusterable: list[bool]) 
     return sorted(graph.groups(), key=lambda group: (-generation[group[0]], group[-1]))
 
 
-def _remaining_pairs(program: Program, sources: list[set[int]], clusterable: list[bool]) -> Iterator[tuple[int, int]]:
+def _remaining_pairs(
+    program: Program, sources: list[set[int]], clusterable: list[bool], least: int
+) -> Iterator[tuple[int, int]]:
     """Producers with their users, last first, and then equations that read the same large array."""
     for user in reversed(range(len(sources))):
         if clusterable[user]:
@@ -57,14 +65,14 @@ def _remaining_pairs(program: Program, sources: list[set[int]], clusterable: lis
         for var in variables(program.eqns[number].invars):
             readers[var].append(number)
     for var, numbers in readers.items():
-        if nbytes(var) > cost.CACHE_BYTES // 8:
+        if nbytes(var) > least:
             yield from itertools.pairwise(numbers)
 
 
 def _wrapped(members: list[JaxprEqn], needed_outside: set[Var]) -> list[JaxprEqn]:
     if len(members) == 1 and (is_kernel(members[0]) or members[0].primitive.name == "dynamic_update_slice"):
         return members
-    opened = (inner for eqn in members for inner in (Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]))
+    opened = (inner for eqn in members for inner in contents(eqn))
     eqns = list({eqn.outvars[0]: eqn for eqn in opened}.values())
     if all(eqn.primitive.name in VIEWS for eqn in eqns):
         return eqns
@@ -80,7 +88,8 @@ def cluster(program: Program, context: Context) -> Program:
     graph = MergeGraph(
         [{seed_of[s] for n in members for s in sources[n]} - {seed} for seed, members in enumerate(seeds)]
     )
-    for pair in dict.fromkeys((seed_of[a], seed_of[b]) for a, b in _remaining_pairs(program, sources, clusterable)):
+    pairs = _remaining_pairs(program, sources, clusterable, context.target.cache_bytes // 8)
+    for pair in dict.fromkeys((seed_of[a], seed_of[b]) for a, b in pairs):
         graph.merge(*pair)
     group_of = [graph.find(seed_of[number]) for number in range(len(eqns))]
     members, readers = defaultdict(list), {group: set[int]() for group in group_of}

@@ -2,14 +2,16 @@
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.kernel import Kernel, is_kernel, pruned
-from jaxgk.graph.program import Program, needed_for, producers, size, users, variables
+from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.program import Program, needed_for, producers, users
 from jaxgk.loops.expr import BF16
+from jaxgk.loops.index import SHORT
 from jaxgk.ops import accumulations
-from jaxgk.ops.elementwise import ELEMENTWISE
-from jaxgk.ops.rules import VIEWS
+from jaxgk.ops.atoms import size, variables
+from jaxgk.ops.table import ELEMENTWISE, PRODUCTS, VIEWS
 from jaxgk.passes.context import Context, log
-from jaxgk.planning import cost, matmul
+from jaxgk.passes.fusion.split import planned_again, product_kernel
+from jaxgk.planning import matmul
 
 SMALLEST, SMALLEST_IN_A_LOOP = 2**20, 2**16  # multiplications
 MOST_SUMS = 1024  # that a sweep can add to, term after term, in the first cache
@@ -21,7 +23,7 @@ _MAPS = _MOVES | ELEMENTWISE
 
 def refusal(eqn: JaxprEqn, context: Context) -> str | None:
     """Why XLA keeps an equation of `PRODUCTS` that is in no cluster."""
-    if context.target.name != "cpu":
+    if not context.target.has_product_kernels:
         return context.refusal(eqn)
     if reason := context.no_kernels or context.table_refusal(eqn.primitive.name, "dot_general") or matmul.refusal(eqn):
         return reason
@@ -31,7 +33,7 @@ def refusal(eqn: JaxprEqn, context: Context) -> str | None:
     multiplications = size(eqn.outvars[0]) * terms
     if context.options.backend == "kernels" or (is_slow_in_xla and multiplications >= SMALLEST_IN_A_LOOP):
         return None
-    if multiplications < (SMALLEST_IN_A_LOOP if context.in_loop else SMALLEST) or min(rows, columns) <= cost.SHORT:
+    if multiplications < (SMALLEST_IN_A_LOOP if context.in_loop else SMALLEST) or min(rows, columns) <= SHORT:
         return "is too small a product to gain from a kernel"
     if min(sides) >= LIBRARY_SIDE:
         return "is a large product, which XLA's library runs at the processor's peak"
@@ -42,11 +44,15 @@ def refusal(eqn: JaxprEqn, context: Context) -> str | None:
 
 def needs_blocking(eqn: JaxprEqn, made: dict[Var, JaxprEqn], context: Context) -> bool:
     """Whether a thin product is better out of its cluster: a few rows times a wide matrix that is stored anyway."""
-    if eqn.primitive.name != "dot_general" or context.target.name != "cpu" or context.options.backend != "auto":
+    if (
+        eqn.primitive.name != "dot_general"
+        or not context.target.has_product_kernels
+        or context.options.backend != "auto"
+    ):
         return False
     (rows, columns, terms), space = matmul.sides(eqn), accumulations.domain(eqn)
     large, places = max(zip(eqn.invars, space.operands, strict=True), key=lambda operand: size(operand[0]))
-    if min(rows, columns) <= cost.SHORT or terms <= accumulations.THIN or rows * columns < MOST_SUMS:
+    if min(rows, columns) <= SHORT or terms <= accumulations.THIN or rows * columns < MOST_SUMS:
         return False
     is_computed = large in made and made[large].primitive.name not in _MOVES and not context.refusal(made[large])
     return places[-1] in space.kept and not is_computed
@@ -56,39 +62,27 @@ def _moves(program: Program, context: Context) -> dict[Var, JaxprEqn]:
     """The equations that only move or convert elements, and are not fused with other work."""
     moves: dict[Var, JaxprEqn] = {}
     for eqn in program.eqns:
-        inner = Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]
+        inner = contents(eqn)
         if all(e.primitive.name in _MOVES and not context.refusal(e) for e in inner):
             moves.update(producers(inner))
     return moves
 
 
-def _planned(kernel: Kernel) -> Kernel | None:
-    found = matmul.of(kernel.eqns, kernel.outputs)
-    if found is None:
-        return None
-    product, buffer = found
-    pairs = ((a, b) for a in kernel.inputs for b in kernel.outputs if product.can_overwrite(buffer(a), buffer(b)))
-    return kernel.replace(is_product=True, in_place=frozenset(pairs))
-
-
 def _kernel(eqns: list[JaxprEqn], outputs: list[Var], context: Context) -> Kernel | None:
-    kernel = Kernel(needed_for(outputs, producers(eqns), lambda _: False), outputs, "cpu")
-    key = "product", kernel.structure()
-    if key not in context.plans:
-        context.plans[key] = kernel.variables, _planned(kernel)
-    theirs, model = context.plans[key]
-    return model and kernel.like(model, dict(zip(theirs, kernel.variables, strict=True)))
+    return product_kernel(
+        Kernel(needed_for(outputs, producers(eqns), lambda _: False), outputs, is_product=True), context
+    )
 
 
 def _is_map(eqn: JaxprEqn) -> bool:
-    if not is_kernel(eqn) or (kernel := Kernel.of(eqn)).backend != "cpu" or kernel.is_product:
+    if not is_kernel(eqn) or not (kernel := Kernel.of(eqn)).plan or kernel.is_product:
         return False
     return len(kernel.eqns) <= MAX_EQUATIONS and _MAPS.issuperset(kernel.primitives)
 
 
 def multiply(program: Program, context: Context) -> Program:
     chosen = []
-    for eqn in (eqn for eqn in program.eqns if eqn.primitive.name in matmul.PRODUCTS):
+    for eqn in (eqn for eqn in program.eqns if eqn.primitive.name in PRODUCTS):
         reason = refusal(eqn, context)
         log.debug("%s %s", eqn.primitive.name, f"goes to XLA, since it {reason}" if reason else "is a kernel")
         chosen += [] if reason else [eqn]
@@ -111,4 +105,4 @@ def multiply(program: Program, context: Context) -> Program:
                 continue
         if kernel := _kernel(own, [result], context):
             replaced[id(eqn)] = [kernel.equation()]
-    return pruned(program.with_eqns(new for eqn in program.eqns for new in replaced.get(id(eqn), [eqn])))
+    return planned_again(program.with_eqns(new for e in program.eqns for new in replaced.get(id(e), [e])), context)

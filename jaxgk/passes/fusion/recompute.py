@@ -7,15 +7,18 @@ from collections.abc import Callable
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.kernel import Kernel, is_kernel, pruned
-from jaxgk.graph.program import Program, free_variables, nbytes, needed_for, producers, variables
-from jaxgk.ops.accumulations import REDUCTIONS, SCATTERS
-from jaxgk.ops.rules import VIEWS
+from jaxgk.graph import liveness
+from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.program import Program, free_variables, needed_for, producers
+from jaxgk.ops.accumulations import SCATTERS
+from jaxgk.ops.atoms import nbytes, variables
+from jaxgk.ops.table import ACCUMULATIONS, VIEWS
 from jaxgk.passes.context import Context, log
-from jaxgk.planning import cost, materialize
+from jaxgk.passes.duplicate import is_repeatable
+from jaxgk.passes.fusion.split import planned_again
+from jaxgk.planning import materialize
 
 _SUMS = frozenset({"reduce_sum", "dot_general", "scatter-add", "scatter-sub"})
-SMALLEST_EDGE = 64 * 1024  # bytes that the cost model bothers with
 ROUNDS = 2  # one exposes the next
 
 
@@ -54,7 +57,22 @@ class _Round:
 
     def is_evicted(self, source: int, user: int) -> bool:
         """Whether enough is written between two equations to push even a small edge out of the cache."""
-        return self._written[user] - self._written[source] > 4 * cost.CACHE_BYTES
+        return self._written[user] - self._written[source] > 4 * self.context.target.cache_bytes
+
+    @functools.cached_property
+    def _overwritten(self) -> dict[Var, int]:
+        """For the values whose buffers others should get, the last equation that can read them without a copy."""
+        ends = {
+            v: self.home[end] for v, end in liveness.ends(self.program, self.context.owned).items() if end in self.home
+        }
+        for number, outer in enumerate(self.program.eqns):
+            updates = filter(materialize.is_sparse_update, contents(outer))
+            ends.update((var, number - 1) for eqn in updates for var in variables(eqn.invars[:1]))
+        return ends
+
+    def is_overwritten(self, clone: list[JaxprEqn], user: int) -> bool:
+        ends = ((self._overwritten.get(var, user), self.last_read.get(var, 0)) for var in free_variables(clone))
+        return any(end < user and last <= end + 1 for end, last in ends)
 
     def is_long_lived(self, source: int, user: int) -> bool:
         others = {reader for var in self.program.eqns[source].outvars for reader in self.readers[var]}
@@ -76,11 +94,7 @@ class _Round:
                 source, made = sources[self.home[edge]]
                 at_hand = {*kernel.inputs, *(var for var in source.outputs if _is_accumulated(made[var]))}
                 clone = needed_for([edge], made, at_hand.__contains__)
-                if (
-                    edge in kernel.inputs
-                    and source.backend == kernel.backend
-                    and rule(self, edge, clone, self.home[edge], user)
-                ):
+                if edge in kernel.inputs and rule(self, edge, clone, self.home[edge], user):
                     log.debug("%s is recomputed in %s", edge.aval, self.program.eqns[user].params["name"])
                     self._read(free_variables(clone), user)
                     self.readers[edge].discard(user)
@@ -88,10 +102,10 @@ class _Round:
                     made_now = producers(merged.values())
                     again = {eqn.outvars[0] for eqn in clone if eqn.primitive.name not in VIEWS}
                     ordered = needed_for(kernel.outputs, made_now, lambda _: False)
-                    kernel = kernel.replace(eqns=ordered, recomputed=kernel.recomputed | again)
+                    kernel = kernel.replace(eqns=ordered, recomputed=kernel.recomputed | again, plan=None)
             if kernel is not self.kernels[user]:
                 eqns[user] = kernel.equation()
-        return self.program if eqns == self.program.eqns else pruned(self.program.with_eqns(eqns))
+        return self.program if eqns == self.program.eqns else planned_again(self.program.with_eqns(eqns), self.context)
 
 
 def _is_scattered_into(edge: Var, kernel: Kernel) -> bool:
@@ -100,13 +114,12 @@ def _is_scattered_into(edge: Var, kernel: Kernel) -> bool:
 
 
 def _is_accumulated(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in REDUCTIONS or eqn.primitive.name in SCATTERS
+    return eqn.primitive.name in ACCUMULATIONS
 
 
 def _is_cloneable(clone: list[JaxprEqn]) -> bool:
     """A long reduction or a scatter has its bits from the order of its terms, and a copy might have another."""
-    short = materialize.written_out(clone)
-    return all(eqn.outvars[0] in short for eqn in clone if _is_accumulated(eqn))
+    return all(map(is_repeatable, clone))
 
 
 def _by_thresholds(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user: int) -> bool:
@@ -118,21 +131,24 @@ def _by_thresholds(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int,
 
 
 def _by_cost(graph: _Round, edge: Var, clone: list[JaxprEqn], source: int, user: int) -> bool:
-    is_small = nbytes(edge) <= cost.CACHE_BYTES
+    target = graph.context.target
+    is_small = nbytes(edge) <= target.cache_bytes
     if (is_small and not graph.is_evicted(source, user)) or 2 * graph.saving(edge, clone, user) < nbytes(edge):
         return False
     later = [reader for reader in graph.readers[edge] if reader > user]
     if graph.kernels[user].is_declined or any(reader not in graph.kernels for reader in later):
         return False
-    effort = materialize.efforts(clone)[edge]
+    if graph.kernels[source].backend != graph.kernels[user].backend or graph.is_overwritten(clone, user):
+        return False
+    effort = materialize.efforts(clone, target)[edge]
     if not _is_cloneable(clone) or effort.operations > materialize.MAX_REPEATED["large"]:
         return False
     if effort.gathers and graph.context.options.enable_csr_fusion is False:
         return False
-    at_hand = sum(cost.traffic(nbytes(var)) for var in free_variables(clone) if user in graph.readers[var])
+    at_hand = sum(target.traffic(nbytes(var)) for var in free_variables(clone) if user in graph.readers[var])
     is_stored_anyway = any(reader not in graph.kernels for reader in graph.readers[edge])
-    allowed = 3 * cost.traffic(nbytes(edge)) if is_stored_anyway else cost.keeping(nbytes(edge))
-    allowed *= cost.MEMORY_BYTE / cost.CACHE_BYTE if is_small else 1
+    allowed = 3 * target.traffic(nbytes(edge)) if is_stored_anyway else target.keeping(nbytes(edge))
+    allowed *= target.memory_byte / target.cache_byte if is_small else 1
     return (effort.arithmetic + effort.traffic - at_hand) * (1 + len(later)) <= allowed
 
 
@@ -160,7 +176,10 @@ def recompute(program: Program, context: Context) -> Program:
     rules = [_by_thresholds if context.options.has_thresholds else _by_cost]
     for rule in rules + [_by_sparsity] * bool(context.options.enable_csr_fusion):
         for _ in range(ROUNDS):
-            before, program = program, _Round(program, context).run(rule, SMALLEST_EDGE if rule is _by_cost else 0)
+            before, program = (
+                program,
+                _Round(program, context).run(rule, context.target.cache_bytes // 8 * (rule is _by_cost)),
+            )
             if program is before:
                 break
     return program

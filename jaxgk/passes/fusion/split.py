@@ -1,25 +1,25 @@
 """Cuts each cluster into kernels of one sweep each, and decides which of them are worth generating."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph.kernel import Kernel, is_kernel, pruned
-from jaxgk.graph.program import Program, free_variables, needed_for, producers, variables
-from jaxgk.ops.rules import VIEWS
+from jaxgk.graph.kernel import Kernel, contents, is_kernel, pruned
+from jaxgk.graph.program import Program, free_variables, needed_for, producers
+from jaxgk.loops.plan import Plan, Sweep
+from jaxgk.ops.atoms import variables
+from jaxgk.ops.table import LAZY_IN_XLA, RESHAPES, VIEWS
 from jaxgk.passes.context import Context, log
-from jaxgk.passes.fusion.profit import Profit
-from jaxgk.planning import materialize, sweeps
-
-# XLA folds these into what reads them, or reads through them at no cost.
-_LAZY_VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "iota")
+from jaxgk.planning import materialize, matmul, partition, sweeps
+from jaxgk.planning.profit import Profit
+from jaxgk.planning.statements import Definer
 
 
 def _in_results(program: Program) -> set[Var]:
     """The values whose buffers the program returns."""
-    eqns = (inner for eqn in program.eqns for inner in (Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]))
-    reshapes = producers(eqn for eqn in eqns if eqn.primitive.name in ("reshape", "squeeze"))
+    eqns = (inner for eqn in program.eqns for inner in contents(eqn))
+    reshapes = producers(eqn for eqn in eqns if eqn.primitive.name in RESHAPES)
     return {*variables(program.outputs), *free_variables(needed_for(program.outputs, reshapes, lambda _: False))}
 
 
@@ -33,7 +33,7 @@ def _peeled(cluster: Kernel, returned: set[Var]) -> tuple[Kernel, list[JaxprEqn]
         source = eqn.invars[0] if eqn.invars and not isinstance(eqn.invars[0], Literal) else None
         if eqn.primitive.name not in VIEWS or source in computed:
             computed.update(eqn.outvars)
-    outside = {var: eqn for var, eqn in made.items() if eqn.primitive.name in _LAZY_VIEWS or var not in computed}
+    outside = {var: eqn for var, eqn in made.items() if eqn.primitive.name in LAZY_IN_XLA or var not in computed}
     for var in returned.intersection(computed):
         if made[var].primitive.name == "transpose":
             del outside[var]
@@ -48,84 +48,109 @@ def _recompute(context: Context) -> materialize.Recompute:
     return "dense" if context.options.enable_csr_fusion is False else "all"
 
 
-class _Piece(NamedTuple):
-    sweep: sweeps.Sweep
-    kernel: Kernel
-    computed: list[Var]
-    refusal: str | None  # of the back end
-    is_shared: bool = False  # whether another piece computes some of the same values
+def _with_plan(kernel: Kernel, sweep: Sweep, definer: Definer, context: Context) -> Kernel:
+    """Kernels that do the same share one plan, and so one piece of code."""
+    reason = context.no_kernels or context.sweep_refusal(sweep)
+    if reason:
+        return kernel.replace(reason=reason)
+    plan = Plan(sweep, 1 if sweep.colliding else partition.sharing(sweep, context.target).tasks)
+    buffers = {definer.variables[buffer]: buffer for buffer in (*sweep.inputs, *sweep.outputs)}
+    planned = kernel.replace(backend=context.target.name, plan=plan, buffers=buffers)
+    key = "kernel", kernel.structure, sweep.count, len(sweep.colliding), context.target
+    theirs, model = context.plans.setdefault(key, (kernel.variables, planned))
+    return kernel.like(model, dict(zip(theirs, kernel.variables, strict=True)))
 
 
-def _planned(cluster: Kernel, context: Context, recompute: materialize.Recompute) -> list[_Piece]:
-    plan = sweeps.plan(cluster.eqns, cluster.outputs, context.target, recompute)
-    definer, order = plan.definer, {eqn.outvars[0]: number for number, eqn in enumerate(cluster.eqns)}
+def _planned(cluster: Kernel, context: Context, recompute: materialize.Recompute, split: Sequence[Var]) -> list[Kernel]:
+    found, definer = sweeps.plan(cluster.eqns, cluster.outputs, context.target, recompute, split)
+    order = {eqn.outvars[0]: number for number, eqn in enumerate(cluster.eqns)}
 
-    def piece(sweep: sweeps.Sweep) -> _Piece:
-        own = {definer.variables[definition.buffer] for definition in sweep.definitions}
-        outputs = [definer.variables[buffer] for buffer in sweep.outputs]
+    def piece(sweep: Sweep) -> Kernel:
+        own, outputs = ({definer.variables[b]: None for b in buffers} for buffers in (sweep.writes, sweep.outputs))
         eqns = needed_for(outputs, definer.made, lambda var: definer.is_loaded(var) and var not in own)
-        colliding = frozenset(definer.variables[d.buffer] for d in sweep.definitions if sweep.collides(d))
-        scattered = {definition.buffer for definition in sweep.definitions if definition.start is not None}
-        in_place = frozenset(
-            (definer.variables[a], definer.variables[b])
-            for a, b in sweep.overwritable()
-            if context.target.name == "cpu" or b in scattered
-        )
-        kernel = Kernel(
-            sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), outputs, colliding=colliding, in_place=in_place
-        )
-        computed = [eqn.outvars[0] for eqn in eqns if eqn.primitive.name not in VIEWS]
-        return _Piece(sweep, kernel, computed, context.no_kernels or context.sweep_refusal(sweep))
+        kernel = Kernel(sorted(eqns, key=lambda eqn: order[eqn.outvars[0]]), list(outputs))
+        return _with_plan(kernel, sweep, definer, context)
 
-    pieces = [piece(sweep) for sweep in plan.sweeps]
-    copies = Counter(var for piece in pieces for var in piece.computed)
-    return [piece._replace(is_shared=any(copies[var] > 1 for var in piece.computed)) for piece in pieces]
+    return [piece(sweep) for sweep in found if sweep.outputs]
 
 
-def _pieces(cluster: Kernel, context: Context, recompute: materialize.Recompute) -> list[_Piece]:
-    key = "pieces", cluster.structure(), recompute
+def _computed(kernel: Kernel) -> list[Var]:
+    return [eqn.outvars[0] for eqn in kernel.eqns if eqn.primitive.name not in VIEWS]
+
+
+def generated(
+    cluster: Kernel, context: Context, recompute: materialize.Recompute = "all", split: Sequence[Var] = ()
+) -> list[Kernel]:
+    """A cluster as kernels of one sweep each, with a plan wherever the back end takes it."""
+    key = "cluster", cluster.structure, recompute, tuple(map(cluster.outputs.index, split)), context.target
     if key not in context.plans:
-        context.plans[key] = cluster.variables, _planned(cluster, context, recompute)
-        return context.plans[key][1]
-    theirs, pieces = context.plans[key]
-    names = dict(zip(theirs, cluster.variables, strict=True))
-    return [p._replace(kernel=cluster.like(p.kernel, names), computed=[names[v] for v in p.computed]) for p in pieces]
+        context.plans[key] = cluster.variables, _planned(cluster, context, recompute, split)
+    theirs, models = context.plans[key]
+    names, seen, kernels = dict(zip(theirs, cluster.variables, strict=True)), set(cluster.recomputed), []
+    # What passes between the pieces gets a new name, as another kernel may store its own copy of it.
+    passed = {names[var] for model in models for var in model.outputs}.difference(cluster.outputs)
+    fresh = {var: Var(var.aval) for var in passed}
+    seen.update(fresh[var] for var in passed & seen)
+    for kernel in (cluster.like(model, names).renamed(fresh) for model in models):
+        kernels.append(kernel.replace(recomputed=frozenset(seen.intersection(_computed(kernel)))))
+        seen.update(_computed(kernel))
+    return kernels
+
+
+def planned_again(program: Program, context: Context) -> Program:
+    """Without dead code, and with a new plan for each generated kernel whose equations have changed."""
+    eqns = []
+    for eqn in pruned(program).eqns:
+        kernel = Kernel.of(eqn) if is_kernel(eqn) else None
+        if kernel is None or kernel.plan or kernel.backend == "xla":
+            eqns.append(eqn)
+        else:
+            parts = [product_kernel(kernel, context)] if kernel.is_product else generated(kernel, context)
+            eqns += [part.equation() for part in parts if part]
+    return program.with_eqns(eqns)
+
+
+def product_kernel(kernel: Kernel, context: Context) -> Kernel | None:
+    """With its plan, unless a result is not a map over the product's elements."""
+    key = "product", kernel.structure
+    if key not in context.plans:
+        found, model = matmul.of(kernel.eqns, kernel.outputs), None
+        if found:
+            buffers = {var: found[1].buffer(var) for var in (*kernel.inputs, *kernel.outputs)}
+            model = kernel.replace(backend=context.target.name, plan=Plan(found[0]), buffers=buffers)
+        context.plans[key] = kernel.variables, model
+    theirs, model = context.plans[key]
+    names = dict(zip(theirs, kernel.variables, strict=True))
+    return model and kernel.like(model, names).replace(recomputed=kernel.recomputed)
 
 
 def _kernels(cluster: Kernel, context: Context, profit: Profit | None) -> list[Kernel]:
-    if profit and context.target.name == "cpu" and (reason := profit.too_small(cluster.eqns)):
+    if profit and context.target.outruns_xla and (reason := profit.too_small(cluster.eqns)):
         return [cluster.replace(reason=reason, is_declined=True)]
-    # Two back ends round differently, and every copy of a value must have the same bits.
-    pieces = _pieces(cluster, context, _recompute(context))
-    if len({piece.refusal is None for piece in pieces if piece.is_shared}) > 1:
-        pieces = _pieces(cluster, context, "none")
-    losses = [profit.no_gain(p.sweep, p.kernel, p.is_shared) if profit and not p.refusal else None for p in pieces]
-    sharing_pays = any(piece.is_shared and not loss for piece, loss in zip(pieces, losses, strict=True))
-    seen, kernels = set[Var](), []
-    for piece, loss in zip(pieces, losses, strict=True):
-        reason = piece.refusal or (None if piece.is_shared and sharing_pays else loss)
-        is_declined = bool(profit and reason)
-        recomputed = frozenset(() if is_declined else seen.intersection(piece.computed))
-        backend = "xla" if reason else context.target.name
-        kernels.append(
-            piece.kernel.replace(backend=backend, reason=reason, is_declined=is_declined, recomputed=recomputed)
-        )
-        seen.update(piece.computed)
-    return kernels
+    kernels = generated(cluster, context, _recompute(context))
+    if profit is None:
+        return kernels
+    copies = Counter(var for kernel in kernels for var in _computed(kernel))
+    weighed = []
+    for kernel in kernels:
+        shares_work = any(copies[var] > 1 for var in _computed(kernel))
+        reason = kernel.reason or profit.no_gain(kernel, shares_work)
+        weighed.append(kernel.replace(backend="xla", plan=None, reason=reason, is_declined=True) if reason else kernel)
+    return weighed
 
 
 def split(program: Program, context: Context) -> Program:
     weighs_gain = context.options.backend == "auto" and not (context.no_kernels or context.options.has_thresholds)
-    profit = Profit(program, context) if weighs_gain else None
+    profit = Profit(program, context.holder, context.target, context.refusal) if weighs_gain else None
     eqns: list[JaxprEqn] = []
     views: dict[Var, JaxprEqn] = {}
-    returned = _in_results(program) if context.target.name == "cpu" else set()
+    returned = _in_results(program) if context.target.outruns_xla else set()
     for eqn in program.eqns:
         rest = [eqn]
         if is_kernel(eqn):
             cluster = Kernel.of(eqn)
             # A view costs nothing to repeat, so each cluster gets its own copy of those that it reads.
-            cluster = cluster.replace(eqns=[*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns])
+            cluster = Kernel([*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns], cluster.outputs)
             cluster, rest = _peeled(cluster, returned)
             kernels = [kernel.equation() for kernel in (_kernels(cluster, context, profit) if cluster.eqns else [])]
             for kernel in kernels:
@@ -133,13 +158,8 @@ def split(program: Program, context: Context) -> Program:
                 log.debug(
                     "%s %s", kernel.params["name"], f"goes to XLA, since it {reason}" if reason else "is a kernel"
                 )
-            stored = producers(kernels)  # a view that is scattered into is stored as well
-            rest = [
-                view.replace(outvars=[Var(var.aval) if var in stored else var for var in view.outvars])
-                for view in rest
-                if views.keys().isdisjoint(view.outvars)
-            ]
+            rest = [view for view in rest if views.keys().isdisjoint(view.outvars)]
             eqns += kernels
         eqns += rest
         views.update(producers(e for e in rest if e.primitive.name in VIEWS and not context.refusal(e)))
-    return pruned(program.with_eqns(eqns))
+    return planned_again(program.with_eqns(eqns), context)

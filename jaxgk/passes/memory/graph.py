@@ -2,34 +2,22 @@
 
 import functools
 
-import jax
-import numpy as np
 from jax.extend.core import Var
 
-from jaxgk.graph.program import Program, variables
-from jaxgk.ops import axes
-from jaxgk.ops.rules import VIEWS
+from jaxgk.graph import selections
+from jaxgk.graph.merge_graph import MergeGraph
+from jaxgk.graph.program import Program, bodies
+from jaxgk.ops import axes, table
+from jaxgk.ops.atoms import variables
 from jaxgk.planning import work
-
-MAX_SELECTIONS = 32  # that are followed back from a comparison, which keeps planning linear
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-# Each element of their results is an element of an operand.
-_SELECTIONS = VIEWS | {
-    *("max", "min", "select_n", "reduce_max", "reduce_min", "cummax", "cummin", "scatter-max", "scatter-min"),
-    *("reduce_window_max", "reduce_window_min", "sort", "top_k", "gather", "dynamic_slice", "pad", "concatenate"),
-    "convert_element_type",
-}
-
-
-def _is_float(var: Var) -> bool:
-    return jax.dtypes.issubdtype(var.aval.dtype, np.inexact)
+from jaxgk.planning.cost import CostModel
 
 
 class Graph:
     """A flat program, with its equations by number."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.eqns = program, program.eqns
+    def __init__(self, program: Program, costs: CostModel) -> None:
+        self.program, self.eqns, self.costs = program, program.eqns, costs
         self.results = set(variables(program.outputs))
         self.home = {var: number for number, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.readers: dict[Var, list[tuple[int, int]]] = {}
@@ -38,28 +26,37 @@ class Graph:
                 if isinstance(atom, Var):
                     self.readers.setdefault(atom, []).append((number, position))
         self.axes = functools.cache(lambda number: axes.of(self.eqns[number]))
-        self.work = functools.cache(lambda number: work.of_equation(self.eqns[number]))
-        self.matched = functools.cache(self._matched)
+        self.work = functools.cache(lambda number: work.of_equation(self.eqns[number], costs))
 
-    def _selected_from(self, var: Var) -> set[Var]:
-        found = [var] if var in self.home and _is_float(var) else []
-        for value in found:
-            eqn = self.eqns[self.home[value]]
-            if eqn.primitive.name in _SELECTIONS and len(found) < MAX_SELECTIONS:
-                found += [v for v in variables(eqn.invars) if v in self.home and _is_float(v) and v not in found]
-        return set(found)
+    @functools.cached_property
+    def matches(self) -> dict[int, set[Var]]:
+        """For each equation that compares a value with some of its own elements, the values through which those pass.
 
-    def _matched(self, number: int) -> set[Var]:
-        """If an equation compares a value with some of its own elements, the values through which those pass.
-
-        The gradient of a maximum does, and so does a threshold from `top_k`. A second computation of the value may
-        round differently, and would then match nothing. Equality is taken for such a test wherever its sides are from.
+        They must all come of one computation. Equality is taken for such a test wherever its sides are from.
         """
-        name, operands = self.eqns[number].primitive.name, variables(self.eqns[number].invars)
-        if name not in _COMPARISONS or len(set(operands)) < 2:
-            return set()
-        left, right = map(self._selected_from, operands)
-        return left | right if name in ("eq", "ne") or not left.isdisjoint(right) else set()
+        followed, groups = selections.Selections(), MergeGraph([()] * len(self.eqns))
+        claimed: dict[Var, int] = {}
+        comparing = []
+        for number, eqn in enumerate(self.eqns):
+            sides = [
+                selections.union(left, right)
+                for inner, left, right in followed.follow(eqn)
+                if inner.primitive.name in ("eq", "ne") or selections.common(left, right)
+            ]
+            sources = selections.union(*sides)
+            comparing += [number] if sources else []
+            pending = variables(eqn.invars) if sources else []
+            while pending:
+                var = pending.pop()
+                if var in claimed:
+                    groups.merge(number, claimed[var])
+                elif var in self.home and selections.common(followed.of(var), sources):
+                    claimed[var], source = number, self.eqns[self.home[var]]
+                    pending += variables(source.invars) if bodies(source) or not table.rounds(source) else []
+        found: dict[int, set[Var]] = {}
+        for var, number in claimed.items():
+            found.setdefault(groups.find(number), set()).add(var)
+        return {number: found[groups.find(number)] for number in comparing if groups.find(number) in found}
 
-    def is_compared(self, var: Var) -> bool:
-        return any(self.matched(number) for number, _ in self.readers.get(var, ()))
+    def matched(self, number: int) -> set[Var]:
+        return self.matches.get(number, set())

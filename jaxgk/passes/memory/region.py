@@ -12,11 +12,10 @@ from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.program import nbytes, shape
+from jaxgk.ops.atoms import nbytes, shape
 from jaxgk.ops.axes import Axis
-from jaxgk.ops.rules import VIEWS
+from jaxgk.ops.table import VIEWS
 from jaxgk.passes.memory.graph import Graph
-from jaxgk.planning import cost
 
 
 @dataclasses.dataclass
@@ -131,7 +130,7 @@ def _loops(graph: Graph, chosen: dict[int, Axis], times: list[int], large: int, 
             is_whole = var in graph.results or not all(_is_piecewise(graph, chosen, var, *reader) for reader in readers)
             late = [reader for reader, _ in readers if times[reader] > times[number]]
             is_small = nbytes(var) < large and eqn.primitive.name not in VIEWS
-            is_costly = bool(late) and sum(cone.values()) > recompute * cost.keeping(nbytes(var))
+            is_costly = bool(late) and sum(cone.values()) > recompute * graph.costs.keeping(nbytes(var))
             if is_whole:
                 outputs[times[number]][var] = None
             if is_whole or is_small or is_costly or is_unrepeatable or any(map(graph.matched, late)):

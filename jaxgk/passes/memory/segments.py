@@ -1,5 +1,6 @@
 """Runs a long scan and its gradient in segments, so that only one segment's residuals exist at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph import compat
-from jaxgk.graph.program import Atom, Program, evaluate, nbytes, splice, trace, users, variables
+from jaxgk import compat
+from jaxgk.graph.program import Program, call, splice, trace, users
+from jaxgk.ops.atoms import Atom, nbytes, variables
 from jaxgk.passes.context import Context, log
-from jaxgk.planning import cost, work
+from jaxgk.passes.memory.graph import Graph
+from jaxgk.planning import work
 
 
 def _parts(scan: JaxprEqn) -> tuple[Sequence[Atom], Sequence[Atom], Sequence[Atom]]:
@@ -26,7 +29,7 @@ def _scanned(
     """Some steps of a scan, with those of its stacked results that are `wanted`."""
 
     def step(carry: list, xs: list) -> tuple[list, list]:
-        results = evaluate(scan.params["jaxpr"], *constants, *carry, *xs)
+        results = call(scan.params["jaxpr"], *constants, *carry, *xs)
         return results[: len(carry)], [results[scan.outvars.index(var)] for var in wanted]
 
     return lax.scan(step, carry, xs, length, scan.params["reverse"], scan.params["unroll"])
@@ -81,7 +84,7 @@ def _rewritten(forward: JaxprEqn, backward: JaxprEqn, residuals: list[Var], leng
         structure.append(jax.tree.structure(checkpoints))
         return [*final, *ys, *jax.tree.leaves(checkpoints)]
 
-    first = trace(run_forward, (var.aval for var in forward_inputs))
+    first = trace(run_forward, (var.aval for var in forward_inputs), (var.aval for var in forward.outvars))
     results = [*forward.outvars[: len(carry)], *kept]
     saved = [Var(atom.aval) for atom in first.outputs[len(results) :]]
     backward_inputs = list(dict.fromkeys(variables([*constants, *xs, *back_constants, *back_carry, *other_xs, *saved])))
@@ -99,7 +102,7 @@ def _rewritten(forward: JaxprEqn, backward: JaxprEqn, residuals: list[Var], leng
         final, ys, _ = _in_segments(segment, backward, length, read(back_carry), read([*xs, *other_xs]), checkpoints)
         return [*final, *ys]
 
-    second = trace(run_backward, (var.aval for var in backward_inputs))
+    second = trace(run_backward, (var.aval for var in backward_inputs), (var.aval for var in backward.outvars))
     return [
         splice(first, forward_inputs, [*results, *saved], forward),
         splice(second, backward_inputs, backward.outvars, backward),
@@ -114,6 +117,12 @@ def _runs_back(forward: JaxprEqn, reader: JaxprEqn, residuals: list[Var]) -> boo
     return set(residuals).isdisjoint(variables([*constants, *carry]))
 
 
+def _is_matched_with_first_run(forward: JaxprEqn, residuals: list[Var], graph: Graph) -> bool:
+    """Whether the residuals are compared with elements of themselves that the scan also gives, such as a maximum."""
+    others = set(forward.outvars).difference(residuals)
+    return any(not (group.isdisjoint(residuals) or group.isdisjoint(others)) for group in graph.matches.values())
+
+
 def _length(steps: int, best: float) -> int:
     """A segment length near the best, by preference one that leaves no remainder."""
     even = [
@@ -124,6 +133,7 @@ def _length(steps: int, best: float) -> int:
 
 def segments(program: Program, context: Context) -> Program:
     readers, results, replaced = users(program.eqns), set(variables(program.outputs)), dict[int, list[JaxprEqn]]()
+    graph = functools.cache(lambda: Graph(program, context.target))
     wanted = context.strategy.tile_bytes or context.target.tile_bytes
     for forward in (eqn for eqn in program.eqns if eqn.primitive.name == "scan" and not eqn.effects):
         steps, carry = forward.params["length"], _parts(forward)[1]
@@ -137,14 +147,13 @@ def segments(program: Program, context: Context) -> Program:
             continue
         length = _length(steps, steps * math.sqrt(max(sum(map(nbytes, carry)), 1) / total))
         after = steps // length * sum(map(nbytes, carry)) + total * length / steps
-        is_free = (
-            context.target.name == "cpu"
-            and total >= cost.FRESH_BYTES
-            and work.of_equation(forward) < cost.keeping(total)
-        )
+        is_free = total >= context.target.fresh_bytes and work.of_equation(
+            forward, context.target
+        ) < context.target.keeping(total)
         if (
             after < 0.75 * total
             and (is_free or context.strategy.recomputes)
+            and not _is_matched_with_first_run(forward, residuals, graph())
             and replaced.keys().isdisjoint(map(id, (forward, backward)))
         ):
             log.debug("A scan of %d steps runs in segments of %d", steps, length)

@@ -1,6 +1,5 @@
 """Runs the regions around the largest temporaries a tile at a time: which axis, and how long a tile."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,16 +8,16 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.liveness import Temporary
-from jaxgk.graph.program import Program, nbytes, shape
-from jaxgk.ops.rules import VIEWS
+from jaxgk.graph.program import Program
+from jaxgk.loops.index import LANES
+from jaxgk.ops.atoms import nbytes, shape
+from jaxgk.ops.table import FUSED_BY_XLA, VIEWS
 from jaxgk.passes.context import Context, log
 from jaxgk.passes.fusion import matmul
-from jaxgk.passes.fusion.profit import FUSED_BY_XLA
 from jaxgk.passes.memory import region as regions
 from jaxgk.passes.memory import tile_loops
 from jaxgk.passes.memory.graph import Graph
 from jaxgk.passes.memory.region import Region
-from jaxgk.planning import cost
 
 STEP_OVERHEAD = 0.12  # the share of a loop's work that may go to what each step repeats
 MAX_DEPTH = 3  # of tiles within tiles
@@ -46,60 +45,68 @@ def _length(count: int, steps: int, may_grow: bool) -> int:
     near = [*range(longest, max(longest * 2 // 3, 1) - 1, -1)]
     near += range(longest + 1, min(longest * 4 // 3, count // 2) + 1) if may_grow else ()
     even = [length for length in near if count % length == 0]
-    return next((length for length in even if length % cost.LANES == 0), even[0] if even else count // steps)
+    return next((length for length in even if length % LANES == 0), even[0] if even else count // steps)
 
 
 def _is_slow_in_a_loop(eqn: JaxprEqn, context: Context) -> bool:
     is_convolution = eqn.primitive.name == "conv_general_dilated"
-    return is_convolution and bool(matmul.refusal(eqn, dataclasses.replace(context, in_loop=True)))
+    return is_convolution and bool(matmul.refusal(eqn, context.replace(in_loop=True)))
 
 
-def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
-    graph, strategy, target = region.graph, context.strategy, context.target
-    spared = [regions.spared(graph, loop, region.loops, stored) for loop in region.loops]
-    all_spared = list(dict.fromkeys(itertools.chain(*spared)))
-    live, wanted = (
-        max((_most_live(values, stored) for values in spared), default=0),
-        strategy.tile_bytes or target.tile_bytes,
-    )
-    if sum(len(loop.members) for loop in region.loops) > MAX_COPIES * len(region.axes):
-        return None
-    total = sum(graph.work(number) for loop in region.loops for number in loop.members)
+class _Overheads(NamedTuple):
+    each_step: float
+    once: float
+    held: float  # the bytes that the loops add
+    staying: float  # and those that stay whole
+
+
+def _overheads(region: Region, stored: dict[Var, Temporary]) -> _Overheads:
+    graph, costs = region.graph, region.graph.costs
     each_step = once = held = staying = 0.0
     for loop in region.loops:
-        each_step += cost.LAUNCH * sum(graph.eqns[n].primitive.name not in VIEWS for n in loop.members)
+        each_step += costs.launch * sum(graph.eqns[n].primitive.name not in VIEWS for n in loop.members)
         for var, dimension in tile_loops.operands(region, loop):
-            each_step += cost.traffic(nbytes(var)) * (dimension is None)
+            each_step += costs.traffic(nbytes(var)) * (dimension is None)
             once += nbytes(var) * (dimension is not None)
         for var in loop.outputs:
             is_sum = region.axes[graph.home[var]].combine not in (None, "scatter")
-            each_step += 3 * cost.traffic(nbytes(var)) * is_sum
+            each_step += 3 * costs.traffic(nbytes(var)) * is_sum
             is_new = var not in stored and var not in graph.results
-            once += cost.keeping(nbytes(var)) * is_new + 2 * cost.traffic(nbytes(var))  # a fill, and then copies
+            once += costs.keeping(nbytes(var)) * is_new + 2 * costs.traffic(nbytes(var))  # a fill, and then copies
             held += nbytes(var) * (is_new + is_sum)
             staying += nbytes(var) * (var in stored)
-    saved = sum(cost.keeping(nbytes(var)) for var in all_spared) if target.name == "cpu" else 0.02 * total
-    steps = min(region.count, -(-live // wanted))
-    if strategy.tile_bytes is None:
-        # Kernels already work in blocks that fit the cache, and what passes between them only hurts in fresh pages.
-        members = [graph.eqns[number] for loop in region.loops for number in loop.members]
-        if target.name == "cpu" and any(_is_slow_in_a_loop(eqn, context) for eqn in members):
-            return None
-        if live < cost.FRESH_BYTES and not any(
-            context.refusal(e) and e.primitive.name not in FUSED_BY_XLA for e in members
-        ):
-            return None
-        steps = min(steps, int(min(STEP_OVERHEAD * total, saved / 2) / max(each_step, 1)))
-    if steps < 2 or live / steps + held > 0.75 * _most_live(all_spared, stored):
+    return _Overheads(each_step, once, held, staying)
+
+
+def _can_be_free(region: Region, live: int, context: Context) -> bool:
+    """Kernels already work in blocks that fit the cache, and what passes between them only hurts in fresh pages."""
+    members = [region.graph.eqns[number] for loop in region.loops for number in loop.members]
+    if context.target.has_product_kernels and any(_is_slow_in_a_loop(eqn, context) for eqn in members):
+        return False
+    is_large = live >= min(context.target.fresh_bytes, 8 * context.target.tile_bytes)
+    return is_large or any(context.refusal(eqn) and eqn.primitive.name not in FUSED_BY_XLA for eqn in members)
+
+
+def _weighed(region: Region, seed: Var, stored: dict[Var, Temporary], context: Context) -> _Tiling | None:
+    graph, asked, target = region.graph, context.strategy.tile_bytes, context.target
+    if sum(len(loop.members) for loop in region.loops) > MAX_COPIES * len(region.axes):
+        return None
+    spared = [regions.spared(graph, loop, region.loops, stored) for loop in region.loops]
+    all_spared = list(dict.fromkeys(itertools.chain(*spared)))
+    live = max((_most_live(values, stored) for values in spared), default=0)
+    total = sum(graph.work(number) for loop in region.loops for number in loop.members)
+    saved = sum(target.keeping(nbytes(var)) for var in all_spared) if target.pays_for_pages else 0.02 * total
+    overheads, steps = _overheads(region, stored), min(region.count, -(-live // (asked or target.tile_bytes)))
+    if not asked:
+        affordable = int(min(STEP_OVERHEAD * total, saved / 2) / max(overheads.each_step, 1))
+        steps = min(steps, affordable) if _can_be_free(region, live, context) else 0
+    if steps < 2 or live / steps + overheads.held > 0.75 * _most_live(all_spared, stored):
         return None
     again = total - sum(map(graph.work, {number for loop in region.loops for number in loop.members}))
-    gain = saved - again - once - steps * each_step
-    excess = max(held + staying + nbytes(seed) * (seed not in all_spared) - wanted, 0) if strategy.tile_bytes else 0
-    return (
-        _Tiling(excess, gain, region, _length(region.count, steps, not strategy.tile_bytes))
-        if gain > 0 or strategy.tile_bytes
-        else None
-    )
+    gain = saved - again - overheads.once - steps * overheads.each_step
+    whole = overheads.held + overheads.staying + nbytes(seed) * (seed not in all_spared)
+    tiling = _Tiling(max(whole - asked, 0) if asked else 0, gain, region, _length(region.count, steps, not asked))
+    return tiling if gain > 0 or asked else None
 
 
 def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Program:
@@ -107,11 +114,15 @@ def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Pr
     wanted = context.strategy.tile_bytes or context.target.tile_bytes
     if context.tile_depth >= MAX_DEPTH:
         return program
-    graph, budget, tried = Graph(program), SEARCH * len(program.eqns) + 10_000, set[tuple[Var, int | None]]()
+    graph, budget, tried = (
+        Graph(program, context.target),
+        SEARCH * len(program.eqns) + 10_000,
+        set[tuple[Var, int | None]](),
+    )
 
     def tilings(seed: Var, dimension: int) -> Iterator[_Tiling | None]:
         nonlocal budget
-        count, large = shape(seed)[dimension], max(min(cost.CACHE_BYTES, wanted // 4), nbytes(seed) // 64)
+        count, large = shape(seed)[dimension], max(min(context.target.cache_bytes, wanted // 4), nbytes(seed) // 64)
         while count > 1:
             chosen, coarser = regions.follow(graph, seed, dimension, count)
             budget -= len(graph.eqns)
@@ -128,5 +139,5 @@ def tile(program: Program, stored: dict[Var, Temporary], context: Context) -> Pr
         if found:
             best = min(found, key=lambda tiling: (tiling.excess, -tiling.gain))
             log.debug("Tiles around %s take %d of %d pieces each", seed.aval, best.length, best.region.count)
-            graph = Graph(tile_loops.tiled(best.region, best.length))
+            graph = Graph(tile_loops.tiled(best.region, best.length), context.target)
     return graph.program

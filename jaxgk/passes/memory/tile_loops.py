@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxgk import compat
+from jaxgk.graph import origins
 from jaxgk.graph.barriers import after, unfilled
-from jaxgk.graph.program import Program, shape, splice, trace
-from jaxgk.loops.expr import DTYPES, HALVES, identity
+from jaxgk.graph.program import Program, Writer, literal, retyped
+from jaxgk.loops.expr import BOOL, DTYPES, F32, HALVES, I32, held_as, identity
 from jaxgk.ops import axes
 from jaxgk.ops.accumulations import COMBINERS
+from jaxgk.ops.atoms import Atom, shape
+from jaxgk.ops.table import PRODUCTS
+from jaxgk.passes.duplicate import duplicate
 from jaxgk.passes.memory.region import Loop, Region
 
 _SCOPE = "jaxgk_tiles"
@@ -36,97 +39,115 @@ def operands(region: Region, loop: Loop) -> list[tuple[Var, int | None]]:
     return list(found)
 
 
-class _Body:
-    def __init__(self, region: Region, loop: Loop, wholes: dict[Var, Any]) -> None:
-        self.region, self.loop, self.wholes = region, loop, wholes
-        self.operands = operands(region, loop)
-        # XLA would run a bare fill first, and hold the results of all loops at once.
-        tiled = [var for var, d in self.operands if d is not None and var.aval.dtype in DTYPES]
-        latest = sorted(tiled, key=lambda var: region.graph.home.get(var, -1))[-MAX_TIES:]
-        self.waited_for = [wholes[var] for var in latest]
+def _tile_of(whole: Any, start: Any, scale: int, length: int, dimension: int) -> Any:
+    return lax.dynamic_slice_in_dim(whole, start * scale, length * scale, dimension, allow_negative_indices=False)
 
-    def _origin(self, var: Var) -> tuple[JaxprEqn, axes.Axis]:
-        number = self.region.graph.home[var]
-        return self.region.graph.eqns[number], self.region.axes[number]
 
-    def initial(self, var: Var) -> Any:
-        (eqn, axis), dtype = self._origin(var), var.aval.dtype
-        if axis.combine == "scatter":
-            return eqn.invars[0].val if isinstance(eqn.invars[0], Literal) else self.wholes[eqn.invars[0]]
-        if axis.combine is None and dtype in DTYPES:
-            return unfilled(var.aval, *self.waited_for)
-        fill = (
-            identity(axis.combine, dtype).constant if axis.combine and dtype in DTYPES else int(axis.combine == "mul")
-        )
-        start = lax.full((), fill, jnp.float32 if dtype in HALVES else dtype)
-        return lax.broadcast(after(start, *self.waited_for) if self.waited_for else start, shape(var))
+def _with_tile(whole: Any, tile: Any, start: Any, scale: int, dimension: int) -> Any:
+    return lax.dynamic_update_slice_in_dim(whole, tile, start * scale, dimension, allow_negative_indices=False)
 
-    def step(self, start: Any, length: int, carry: Sequence[Any]) -> list[Any]:
-        """`start` and `length` count pieces, of which a dimension has `region.count`."""
-        count, totals = self.region.count, dict(zip(self.loop.outputs, carry, strict=True))
 
-        def scale(var: Var, dimension: int) -> int:
-            return shape(var)[dimension] // count
+def _iota_from(start: Any, scale: int, aval: Any, dimension: int) -> Any:
+    return axes.iota_from(start * scale, aval.dtype, aval.shape, dimension)
 
-        tiles = {
-            (var, d): self.wholes[var]
-            if d is None
-            else lax.dynamic_slice_in_dim(
-                self.wholes[var], start * scale(var, d), length * scale(var, d), d, allow_negative_indices=False
+
+def _combined(total: Any, tile: Any, how: str) -> Any:
+    how = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(how, how) if total.dtype == BOOL else how
+    return COMBINERS[how](total, tile.astype(total.dtype))
+
+
+def _filled(*args: Any) -> Any:
+    """XLA would run a bare fill first, and hold the results of all loops at once."""
+    *waited_for, aval, how = args
+    if how is None and aval.dtype in DTYPES:
+        return unfilled(aval, *waited_for)
+    fill = identity(how, aval.dtype).constant if how and aval.dtype in DTYPES else 0
+    start = lax.full((), fill, held_as(aval.dtype) if how else aval.dtype)
+    return lax.broadcast(after(start, *waited_for) if waited_for and aval.dtype in DTYPES else start, aval.shape)
+
+
+def _converted(total: Any, aval: Any) -> Any:
+    return lax.convert_element_type(total, aval.dtype)
+
+
+class _Step:
+    """The equations of one tile. `start` and `length` count pieces, of which a dimension has `region.count`."""
+
+    def __init__(self, region: Region, loop: Loop, start: Atom, length: int, is_last: bool) -> None:
+        self.region, self.loop, self.start, self.length, self.is_last = region, loop, start, length, is_last
+        self.writer = Writer(region.graph.eqns[loop.members[-1]])
+
+    def _scale(self, var: Var, dimension: int) -> int:
+        return shape(var)[dimension] // self.region.count
+
+    def _piece(self, eqn: JaxprEqn, axis: axes.Axis, operands: list[Atom]) -> Sequence[Var]:
+        shapes = [
+            tuple(self.length * self._scale(var, d) if d == along else n for d, n in enumerate(shape(var)))
+            for var, along in zip(eqn.outvars, axis.results, strict=True)
+        ]
+        first, along = eqn.outvars[0], axis.results[0]
+        if eqn.primitive.name == "iota" and along is not None and along == eqn.params["dimension"]:
+            return self.writer.calls(
+                _iota_from, [self.start], self._scale(first, along), retyped(first, shapes[0]).aval, along
             )
-            for var, d in self.operands
-        }
+        params = axes.params_of_piece(eqn, axis, list(map(shape, operands)), shapes[0])
+        piece = duplicate(eqn, operands, shapes, params, "last" if self.is_last else None)
+        if axis.combine and eqn.primitive.name in PRODUCTS and first.aval.dtype in HALVES:  # only the total is rounded
+            params = params | {"preferred_element_type": F32}
+            piece = piece.replace(outvars=[retyped(first, dtype=F32)], params=params)
+        self.writer.eqns.append(piece)
+        return piece.outvars
+
+    def totals(self, wholes: dict[Var, Var], before: Sequence[Atom]) -> list[Atom]:
+        totals, tiles = dict(zip(self.loop.outputs, before, strict=True)), dict[tuple[Var, int | None], Atom]()
+        for var, d in operands(self.region, self.loop):
+            piece = () if d is None else (self._scale(var, d), self.length, d)
+            tiles[var, d] = self.writer.call(_tile_of, [wholes[var], self.start], *piece) if piece else wholes[var]
         for number in self.loop.members:
             eqn, axis = self.region.graph.eqns[number], self.region.axes[number]
-            args = [
-                a.val if isinstance(a, Literal) else tiles[a, d] for a, d in zip(eqn.invars, axis.operands, strict=True)
-            ]
-            first, along = eqn.outvars[0], axis.results[0]
-            if axis.combine == "scatter":
-                args[0] = totals[first]
-            dims = tuple(length * scale(first, d) if d == along else n for d, n in enumerate(shape(first)))
-            params = axes.params_of_piece(eqn, axis, [jnp.shape(arg) for arg in args], dims)
-            with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-                if eqn.primitive.name == "iota" and along is not None and along == params["dimension"]:
-                    results = axes.iota_from(start * scale(first, along), first.aval.dtype, dims, along)
-                else:
-                    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-                results = results if eqn.primitive.multiple_results else [results]
-                for var, d, tile in zip(eqn.outvars, axis.results, results, strict=True):
-                    tiles[var, d] = tile if d is not None else self.wholes.get(var)
-                    if var in totals and d is not None:
-                        totals[var] = lax.dynamic_update_slice_in_dim(
-                            totals[var], tile, start * scale(var, d), d, allow_negative_indices=False
-                        )
-                    elif var in totals and axis.combine:
-                        is_passed_on = axis.combine == "scatter"
-                        totals[var] = (
-                            tile
-                            if is_passed_on
-                            else COMBINERS[axis.combine](totals[var], tile.astype(totals[var].dtype))
-                        )
+            self.writer.origin, reads = eqn, zip(eqn.invars, axis.operands, strict=True)
+            args = [atom if isinstance(atom, Literal) else tiles[atom, d] for atom, d in reads]
+            args[:1] = [totals[eqn.outvars[0]]] if axis.combine == "scatter" else args[:1]
+            for var, d, tile in zip(eqn.outvars, axis.results, self._piece(eqn, axis, args), strict=True):
+                tiles[var, d] = tile if d is not None else wholes.get(var)
+                if var in totals and d is not None:
+                    totals[var] = self.writer.call(_with_tile, [totals[var], tile, self.start], self._scale(var, d), d)
+                elif var in totals and axis.combine == "scatter":
+                    totals[var] = tile
+                elif var in totals and axis.combine:
+                    totals[var] = self.writer.call(_combined, [totals[var], tile], axis.combine)
         return list(totals.values())
+
+
+def _initial(region: Region, loop: Loop, writer: Writer) -> list[Atom]:
+    graph, values = region.graph, []
+    tiled = [var for var, d in operands(region, loop) if d is not None and var.aval.dtype in DTYPES]
+    latest = sorted(tiled, key=lambda var: graph.home.get(var, -1))[-MAX_TIES:]
+    for var in loop.outputs:
+        eqn, how = graph.eqns[graph.home[var]], region.axes[graph.home[var]].combine
+        values.append(eqn.invars[0] if how == "scatter" else writer.call(_filled, latest, var.aval, how))
+    return values
 
 
 def _equations(region: Region, loop: Loop, length: int) -> list[JaxprEqn]:
     inputs = list(dict.fromkeys(var for var, _ in operands(region, loop)))
-    steps, rest = divmod(region.count, length)
-
-    def run(*arrays: Any) -> list[Any]:
-        body = _Body(region, loop, dict(zip(inputs, arrays, strict=True)))
-        starts = jnp.int32(0), [body.initial(var) for var in loop.outputs]
-        with jax.named_scope(_SCOPE):
-            (_, totals), _ = lax.scan(
-                lambda c, _: ((c[0] + length, body.step(c[0], length, c[1])), None), starts, length=steps
-            )
-        totals = body.step(jnp.int32(steps * length), rest, totals) if rest else totals
-        return [
-            lax.convert_element_type(total, var.aval.dtype) for total, var in zip(totals, loop.outputs, strict=True)
-        ]
-
-    with source_info_util.user_context(region.graph.eqns[loop.members[-1]].source_info.traceback):
-        piece = trace(run, (var.aval for var in inputs))
-    return splice(piece, inputs, loop.outputs, None)
+    (steps, rest), writer = divmod(region.count, length), Writer(region.graph.eqns[loop.members[-1]])
+    first = [literal(0, I32), *_initial(region, loop, writer)]
+    wholes = {var: Var(var.aval) for var in inputs}
+    (start, *before), (end, *totals) = ([Var(atom.aval) for atom in first] for _ in range(2))
+    step = _Step(region, loop, start, length, False)
+    following = [step.writer.call(lax.add, [start, literal(length, I32)]), *step.totals(wholes, before)]
+    body = Program([*wholes.values(), start, *before], step.writer.eqns, following).to_jaxpr()
+    source = origins.unstamped(writer.origin.source_info)
+    source = source.replace(name_stack=source_info_util.new_name_stack(_SCOPE))
+    writer.eqns.append(compat.scan(body, (inputs, first, []), [end, *totals], source, steps))
+    if rest:
+        step = _Step(region, loop, literal(steps * length, I32), rest, True)
+        totals = step.totals(dict(zip(inputs, inputs, strict=True)), totals)
+        writer.eqns += step.writer.eqns
+    results = [writer.call(_converted, [total], var.aval) for total, var in zip(totals, loop.outputs, strict=True)]
+    writer.assign(loop.outputs, results)
+    return writer.eqns
 
 
 def tiled(region: Region, length: int) -> Program:

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 
-from jaxgk.graph import compat, liveness
+from jaxgk import compat
+from jaxgk.graph import liveness
 from jaxgk.graph.kernel import maker
-from jaxgk.graph.program import Program, bodies, nbytes
+from jaxgk.graph.liveness import Owned
+from jaxgk.graph.program import Program, bodies
+from jaxgk.ops.atoms import nbytes
 from jaxgk.options import size_as_text as size
 from jaxgk.report.plots import BLUE, GREEN, GREY, MIB, ORANGE, PINK, SKY
 from jaxgk.report.tables import brief
@@ -18,18 +21,18 @@ _COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, "#d6c21a", "#d1452b", "#8a63d2", "#8
 Span = tuple[int, int, int, str]  # from one step up to another, the bytes, and where they are from
 
 
-def _spans(program: Program, start: int) -> tuple[list[Span], int]:
+def _spans(program: Program, owned: Owned, start: int) -> tuple[list[Span], int]:
     """The temporaries, with each body once in the place of its equation, and the step after the last."""
     spans: list[Span] = []
     steps = [start]
     for eqn in program.eqns:
         step = steps[-1]
         for body in bodies(eqn):
-            inner, step = _spans(body, step)
+            inner, step = _spans(body, liveness.carried(eqn, body), step)
             spans += inner
-        spans.append((step, step + 1, liveness.workspace(eqn), "XLA's library"))
+        spans.append((step, step + 1, liveness.workspace(eqn), "scratch"))
         steps.append(max(step, steps[-1] + 1))
-    for var, eqn, first, last in liveness.temporaries(program):
+    for var, eqn, first, last in liveness.temporaries(program, owned):
         line = brief([compat.source_line(maker(var, eqn))]) or "no source line"
         spans.append((steps[first], steps[last + 1], nbytes(var), line))
     return spans, steps[-1]
@@ -43,8 +46,8 @@ def _held(spans: list[Span], steps: int) -> np.ndarray:
     return changes.cumsum()[:-1]
 
 
-def _panel(axes: Any, title: str, program: Program, colours: dict[str, str]) -> float:
-    spans, steps = _spans(program, 0)
+def _panel(axes: Any, title: str, program: Program, owned: Owned, colours: dict[str, str]) -> float:
+    spans, steps = _spans(program, owned, 0)
     total, at_peak = _held(spans, steps), Counter[str]()
     peak = int(total.argmax())
     for first, stop, count, line in spans:
@@ -71,12 +74,12 @@ def _panel(axes: Any, title: str, program: Program, colours: dict[str, str]) -> 
     return total[peak] / MIB
 
 
-def draw(name: str, before: Program, after: Program, axes: Any) -> Any:
+def draw(name: str, before: Program, after: Program, owned: Owned, axes: Any) -> Any:
     if axes is None:
         axes = pyplot.figure(figsize=(9, 5.5), layout="constrained").subplots(2)
     colours: dict[str, str] = {}
-    _panel(axes[0], f"{name} as written", before, colours)
-    rewritten = _panel(axes[1], "As rewritten", after, colours)
+    _panel(axes[0], f"{name} as written", before, {}, colours)
+    rewritten = _panel(axes[1], "As rewritten", after, owned, colours)
     # The panels have scales of their own, and this line relates them.
     line = axes[0].axhline(rewritten, color=pyplot.rcParams["text.color"], linestyle="--", linewidth=1)
     backing = {"facecolor": axes[0].get_facecolor(), "alpha": 0.8, "linewidth": 0, "pad": 1}

@@ -1,5 +1,7 @@
 """The basic operations of expressions as LLVM instructions, on scalars and vectors alike."""
 
+import math
+
 import numpy as np
 
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
@@ -34,10 +36,27 @@ def binary(b: Builder, op: str, x: Value, y: Value) -> Value:
         return b.binary(_BINARY[op][{"f": 0, "i": 1}.get(kind, 2)], x, y)
     if kind != "f":
         return b.intrinsic(("s" if kind == "i" else "u") + op, x, y)
-    # The first select is one instruction, and passes a NaN in y. LLVM drops the second if x is a constant.
+    return _extreme(b, op, x, y) if b.is_x86 else b.intrinsic(f"{op}imum", x, y)
+
+
+def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
+    """With NaN from either side, and -0.0 below 0.0. x86's own instruction gives its second operand in both cases."""
+
+    def better(first: Value, second: Value) -> Value:
+        return b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", first, second), first, second)
+
     x, y = (x, y) if y.name.startswith("%") else (y, x)
-    better = b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", x, y), x, y)
-    return b.select(b.binary("fcmp uno", x, x), x, better)
+    if (known := x.known_float) == 0:
+        is_winning = (math.copysign(1, known) > 0) == (op == "max")
+        return b.select(b.binary("fcmp oge" if op == "max" else "fcmp ole", x, y), x, y) if is_winning else better(x, y)
+    if known is not None and not math.isnan(known):
+        return better(x, y)
+    bits = np.dtype(f"i{x.dtype.itemsize}")
+    one, other = (b.cast("bitcast", value, bits) for value in (better(x, y), better(y, x)))
+    either = b.binary("or", one, other)
+    if op == "max":  # the sign is set only if both have it
+        either = b.binary("xor", either, b.binary("and", b.binary("xor", one, other), np.iinfo(bits).min))
+    return b.cast("bitcast", either, x.dtype)
 
 
 def across_lanes(b: Builder, op: str, x: Value) -> Value:

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import operator
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgk.backends.cpu.host import Host
 from jaxgk.loops.expr import BF16, BOOL, F16, F32, F64, I32, I64
 
 _FLOATS = {F16: "half", F32: "float", F64: "double", BF16: "i16", BOOL: "i1"}
@@ -48,6 +50,11 @@ class Value(NamedTuple):
         """The value, if this is a constant integer."""
         return int(self.name) if self.name.lstrip("-").isdecimal() else None
 
+    @property
+    def known_float(self) -> float | None:
+        found = re.fullmatch(r"(?:splat \(\w+ )?0x(\w{16})\)?", self.name)
+        return struct.unpack(">d", bytes.fromhex(found[1]))[0] if found else None
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -62,8 +69,8 @@ def sequence(values: Sequence[int], dtype: np.dtype = I32) -> Value:
 
 
 class Builder:
-    def __init__(self, has_avx512: bool = False) -> None:
-        self.has_avx512 = has_avx512
+    def __init__(self, host: Host) -> None:
+        self.has_avx512, self.is_x86 = host.has("avx512f"), host.is_x86
         self.declarations: set[str] = set()
         self._entry: list[str] = []
         self._lines: list[str] = []

@@ -9,11 +9,9 @@ from jaxgk.backends.cpu.codegen import arithmetic, prefetch
 from jaxgk.backends.cpu.codegen.builder import Value, constant, sequence
 from jaxgk.backends.cpu.codegen.values import Point, Position, Scope, adjacent_runs
 from jaxgk.backends.cpu.schedule.vectorize import Loop, Schedule, is_rounded_sum
-from jaxgk.loops import nest
-from jaxgk.loops.expr import I32, Expr, identity, walk
+from jaxgk.loops.expr import I32, Expr, neutral, walk
 from jaxgk.loops.index import Index
-from jaxgk.loops.nest import Statement
-from jaxgk.loops.stages import Stage
+from jaxgk.loops.statement import Stage, Statement, roots, transform
 from jaxgk.ops import elementary
 
 
@@ -40,10 +38,10 @@ class _Nest:
     def __init__(self, stage: Stage, schedule: Schedule, scope: Scope, ahead: Sequence[prefetch.Prefetch]) -> None:
         self.b, self.schedule = scope.b, schedule
         self.lanes = schedule.lanes if schedule.vector else 0
-        stage = nest.transform(stage, elementary.expand)
+        stage = transform(stage, elementary.expand)
         self.prefetches = prefetch.of(stage, schedule)
         self.prefetches += [entry for entry in ahead if schedule.vector and entry.offset.stride(schedule.vector) == 1]
-        self.nodes = walk([*(entry.offset for entry in self.prefetches), *nest.roots(stage)])
+        self.nodes = walk([*(entry.offset for entry in self.prefetches), *roots(stage)])
         loads = (node for node in self.nodes if node.op == "load" and schedule.vector in node.axes)
         runs = adjacent_runs(loads, lambda node: ((node.attr, node.args[1]), node.args[0]))
         self.load_runs: dict[Expr, list[Expr]] = {
@@ -114,7 +112,7 @@ class _Nest:
 
     def _identity(self, statement: Statement) -> Value:
         assert statement.combine
-        return constant(identity(statement.combine, statement.value.dtype).constant, statement.value.dtype, self.lanes)
+        return constant(neutral(statement.combine, statement.value.dtype).constant, statement.value.dtype, self.lanes)
 
     def _body(self, scope: Scope) -> None:
         b = self.b

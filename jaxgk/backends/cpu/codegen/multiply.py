@@ -8,15 +8,12 @@ from jaxgk.backends.cpu.codegen.builder import Value, constant
 from jaxgk.backends.cpu.codegen.task import Task
 from jaxgk.backends.cpu.codegen.values import Position, Scope
 from jaxgk.backends.cpu.schedule import vectorize
-from jaxgk.backends.cpu.schedule.blocking import Blocking, Cut
-from jaxgk.backends.cpu.schedule.phases import SPLIT, ProductPhase
+from jaxgk.backends.cpu.schedule.blocking import Blocking, Cut, choose
 from jaxgk.loops import index as ix
-from jaxgk.loops import nest
 from jaxgk.loops.expr import Expr, substitute, walk
-from jaxgk.loops.index import Buffer, Index
-from jaxgk.loops.nest import Statement
-from jaxgk.loops.stages import Stage
-from jaxgk.planning import cost
+from jaxgk.loops.index import LANES, Buffer, Index, points
+from jaxgk.loops.statement import Stage, Statement, replaced
+from jaxgk.loops.tree import SPLIT, MatrixTiles
 
 
 def _rounded_up(count: int, unit: int) -> int:
@@ -25,7 +22,7 @@ def _rounded_up(count: int, unit: int) -> int:
 
 def _pitch(count: int) -> int:
     """Of whole cache lines, and an odd number of them, so that neighbouring rows fall in different sets."""
-    return _rounded_up(count, cost.LANES) | cost.LANES
+    return _rounded_up(count, LANES) | LANES
 
 
 class _Writer:
@@ -34,7 +31,7 @@ class _Writer:
         product, rows, terms = blocking.product, blocking.rows, blocking.terms
         self.dtype, self.width = product.total.dtype, blocking.vectors * blocking.lanes
         self.indices = rows.indices | blocking.columns.indices | terms.indices
-        self.panel = Buffer("local.panel", self.dtype, terms.size * self.width)
+        self.panel = ix.local("panel", self.dtype, terms.size * self.width)
         height = _rounded_up(rows.size, blocking.tile_rows)
         is_by_term = any(
             node.op == "load" and node.args[0].stride(axis) == 1
@@ -42,12 +39,10 @@ class _Writer:
             for axis in product.rows[-1:]
         )
         self.strides = blocking.left_strides or ((1, _pitch(height)) if is_by_term else (_pitch(terms.size), 1))
-        self.block = Buffer("local.block", self.dtype, self.strides[0] * height + self.strides[1] * terms.size)
+        self.block = ix.local("block", self.dtype, self.strides[0] * height + self.strides[1] * terms.size)
         # With one chunk of terms, a tile's sums are finished as soon as they are made.
         self.panel_sums = (height + blocking.tile_rows) * self.width if terms.piece.extent > blocking.splits else 0
-        self.sums = Buffer(
-            "local.sums", self.dtype, blocking.panels * self.panel_sums or blocking.tile_rows * self.width
-        )
+        self.sums = ix.local("sums", self.dtype, blocking.panels * self.panel_sums or blocking.tile_rows * self.width)
         self.first_row, self.first_sum = ix.axis("first_row", rows.size), ix.axis("first_sum", self.sums.size)
         self.tile_row = ix.axis("tile_row", blocking.tile_rows)
         self.copy_left = self._copy(product.left, self.block, rows, self.strides)
@@ -57,10 +52,10 @@ class _Writer:
     def _over_a_tile(self, stores: Stage) -> Stage:
         rows, columns = self.blocking.rows, self.blocking.columns
         place = ix.unflatten(self.first_row + self.tile_row, [axis.extent for axis in rows.within])
-        stores = nest.replaced(nest.replaced(stores, self.indices), dict(zip(rows.within, place, strict=True)))
+        stores = replaced(replaced(stores, self.indices), dict(zip(rows.within, place, strict=True)))
         total = ix.load(self.sums, self.first_sum + self.tile_row * self.width + columns.position)
         axes = tuple(axis for axis in (self.tile_row, *columns.within) if axis.axes)
-        return [dataclasses.replace(s, axes=axes) for s in nest.replaced(stores, {self.blocking.product.total: total})]
+        return [dataclasses.replace(s, axes=axes) for s in replaced(stores, {self.blocking.product.total: total})]
 
     def _extent(self, cut: Cut, scope: Scope) -> tuple[dict[Index, loops.Range], Value]:
         """The range of a piece's parted axis if that varies, and the number of its points."""
@@ -70,7 +65,7 @@ class _Writer:
         start = b.binary("mul", b.binary("urem", scope.positions[cut.piece].base, cut.parts), cut.step)
         length = b.intrinsic("smin", b.binary("sub", constant(extent), start), constant(cut.step))
         known = {cut.part: loops.Range(constant(0), length, math.gcd(extent, cut.step))}
-        return known, b.binary("mul", length, cost.points(cut.inner))
+        return known, b.binary("mul", length, points(cut.inner))
 
     def _emit(self, scope: Scope, stage: Stage, known: dict[Index, loops.Range]) -> None:
         loops.emit(scope, stage, vectorize.choose(stage, self.task.host, frozenset(known)), known)
@@ -188,5 +183,5 @@ class _Writer:
             )
 
 
-def write(task: Task, phase: ProductPhase) -> None:
-    _Writer(task, phase.blocking, phase.stores).write()
+def write(task: Task, tiles: MatrixTiles) -> None:
+    _Writer(task, choose(tiles.product, tiles.splits, task.host), tiles.stores).write()

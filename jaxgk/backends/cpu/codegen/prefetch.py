@@ -6,11 +6,11 @@ from jaxgk.backends.cpu.codegen.builder import Value, constant
 from jaxgk.backends.cpu.codegen.values import Position, Scope
 from jaxgk.backends.cpu.schedule.vectorize import LINE_BYTES, Schedule
 from jaxgk.loops import index as ix
-from jaxgk.loops import nest
 from jaxgk.loops.expr import I64, Expr, rewrite, substitute, walk
-from jaxgk.loops.index import Buffer, Index
-from jaxgk.loops.stages import Stage, is_local
+from jaxgk.loops.index import Buffer, Index, points
+from jaxgk.loops.statement import Stage, roots
 from jaxgk.planning import cost
+from jaxgk.planning.targets import cpu
 
 LINES_AHEAD = 48
 NEAR_BYTES = 128 * 1024  # an array this small stays in cache
@@ -31,7 +31,7 @@ def _inside_its_buffer(node: Expr) -> Expr:
 
 
 def _accesses(stage: Stage) -> list[tuple[Buffer, Index]]:
-    loads = [(node.attr, node.args[0]) for node in walk(nest.roots(stage)) if node.op == "load"]
+    loads = [(node.attr, node.args[0]) for node in walk(roots(stage)) if node.op == "load"]
     return list(dict.fromkeys([*loads, *((statement.buffer, statement.offset) for statement in stage)]))
 
 
@@ -44,7 +44,7 @@ def of(stage: Stage, schedule: Schedule) -> list[Prefetch]:
         if (
             along is None
             or schedule.vector is None
-            or buffer.nbytes <= 2 * cost.CACHE_BYTES
+            or buffer.nbytes <= 2 * cpu().cache_bytes
             or schedule.vector in start.axes
             or not picked
         ):
@@ -62,17 +62,17 @@ def of_next_block(stages: list[Stage], block: Index) -> list[list[Prefetch]]:
     found: list[list[Prefetch]] = [[] for _ in stages]
     streams: dict[Buffer, tuple[int, int, int]] = {}  # its first reader, and a block's length and furthest start in it
     for number, stage in enumerate(stages):
-        for node in walk(nest.roots(stage)):
+        for node in walk(roots(stage)):
             if (
                 node.op == "load"
-                and node.attr.nbytes > 2 * cost.CACHE_BYTES
+                and node.attr.nbytes > 2 * cpu().cache_bytes
                 and (step := node.args[0].stride(block) or 0) > 0
             ):
                 first, _, start = streams.get(node.attr, (number, 0, 0))
                 streams[node.attr] = first, step, max(start, node.args[0].shift // step * step)
-    work = [cost.arithmetic(node for node in walk(nest.roots(s)) if node.axes >= {*s[0].axes}) for s in stages]
+    work = [cost.arithmetic(node for node in walk(roots(s)) if node.axes >= {*s[0].axes}) for s in stages]
     for buffer, (first, step, start) in streams.items():
-        fitting = [n for n in range(first + 1, len(stages)) if 0.9 * step <= cost.points(stages[n][0].axes) <= step]
+        fitting = [n for n in range(first + 1, len(stages)) if 0.9 * step <= points(stages[n][0].axes) <= step]
         if fitting and step * block.extent < 2 * buffer.size < 2 * step * (block.extent + 2):
             number = max(fitting, key=work.__getitem__)
             axes = stages[number][0].axes
@@ -87,12 +87,12 @@ def share_of(scope: Scope, stage: Stage, step: Value, steps: int) -> None:
     for buffer, offset in _accesses(stage):
         axes = [axis for axis in stage[0].axes if axis in offset.axes]
         along = next((axis for axis in axes if offset.stride(axis) == 1), None)
-        if along is None or is_local(buffer) or buffer.nbytes <= NEAR_BYTES:
+        if along is None or buffer.is_local or buffer.nbytes <= NEAR_BYTES:
             continue
         others, length = [axis for axis in axes if axis is not along], along.extent * buffer.dtype.itemsize
         if length < LINE_BYTES or any((offset.stride(axis) or 0) < along.extent for axis in others):
             continue
-        run, count = ix.axis("run", cost.points(others)), -(-cost.points(others) // steps)
+        run, count = ix.axis("run", points(others)), -(-points(others) // steps)
         point = dict(zip(others, ix.unflatten(run, [axis.extent for axis in others]), strict=True))
         (start,), first = substitute([offset], point | {along: ix.ZERO}), b.binary("mul", step, count)
         with b.loop(first, b.intrinsic("smin", b.binary("add", first, count), constant(run.extent))) as number:

@@ -5,17 +5,16 @@ from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
 from jaxgk.backends.cpu.codegen.memory import Memory
 from jaxgk.backends.cpu.codegen.values import Position, Scope
 from jaxgk.backends.cpu.host import Host
-from jaxgk.backends.cpu.schedule.phases import TASK
 from jaxgk.loops.expr import I64
 from jaxgk.loops.index import Buffer
-from jaxgk.loops.stages import is_local
+from jaxgk.loops.tree import TASK
 
 _TASK, _TASKS = Value("%task", I64), Value("%tasks", I64)
 
 
 class Task:
     def __init__(self, arguments: list[Buffer], host: Host) -> None:
-        self.host, self.b = host, Builder(host.has("avx512f"))
+        self.host, self.b = host, Builder(host)
         self._pointers = {}
         for number, buffer in enumerate(arguments):
             self._pointers[buffer.name] = self.b.named(
@@ -25,7 +24,7 @@ class Task:
         self.scope = Scope(self.b, Memory(self.b, self.pointer, opaque_true), {TASK: Position(_TASK)})
 
     def pointer(self, buffer: Buffer) -> str:
-        if is_local(buffer) and buffer.name not in self._pointers:
+        if buffer.is_local and buffer.name not in self._pointers:
             self._pointers[buffer.name] = self.b.stack(arithmetic.memory_type(buffer.dtype), buffer.size)
         return self._pointers[buffer.name]
 

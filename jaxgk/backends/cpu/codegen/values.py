@@ -14,8 +14,7 @@ from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
 from jaxgk.backends.cpu.codegen.memory import Address, Memory
 from jaxgk.backends.cpu.schedule.vectorize import transposing_axis
 from jaxgk.loops.expr import I32, I64, TRUE, Expr
-from jaxgk.loops.index import Index
-from jaxgk.planning import cost
+from jaxgk.loops.index import SHORT, Index
 
 Point = dict[Index, int]  # which of its unrolled copies each axis is at
 T = TypeVar("T")
@@ -39,7 +38,7 @@ def adjacent_runs(items: Iterable[T], place: Callable[[T], tuple[Hashable, Index
     for group in kinds.values():
         previous = None
         for shift, item in sorted(group, key=lambda entry: entry[0]):
-            if previous != shift - 1 or len(runs[-1]) == cost.SHORT:
+            if previous != shift - 1 or len(runs[-1]) == SHORT:
                 runs.append([])
             runs[-1].append(item)
             previous = shift

@@ -7,18 +7,15 @@ import math
 from jaxgk.backends.cpu.host import Host
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import I64, TRUE, Expr
-from jaxgk.loops.index import Index
-from jaxgk.planning import cost
-from jaxgk.planning.matmul import Product
+from jaxgk.loops.index import LANES, Index, points
+from jaxgk.loops.plan import MAX_TASKS, Product
+from jaxgk.planning.targets import cpu
 
 TERMS = 256  # in one chunk, whose sum is taken in registers. With the splits, this alone decides the bits.
-MAX_SPLITS = 32
-LEAST_SPLIT = 2048  # terms; writing a partial result and reading it again costs about a hundred
 BLOCK_BYTES = 128 * 1024  # of the left operand's copy, and of the unfinished sums
 MAX_TILE_ROWS = 12
 FEW_ROWS = 32
 LEAST_ROWS = 96  # that repay copying a panel
-TASK = cost.TASK / 8  # in multiplications
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Cut:
 
     @property
     def piece(self) -> Index:
-        return Index.make("axis", I64, (), (f"{self.name}.piece", cost.points(self.outer) * self.parts))
+        return Index.make("axis", I64, (), (f"{self.name}.piece", points(self.outer) * self.parts))
 
     @property
     def part(self) -> Index:
@@ -50,7 +47,7 @@ class Cut:
     @property
     def size(self) -> int:
         """Of a piece. The last along the parted axis may be smaller."""
-        return cost.points(self.within)
+        return points(self.within)
 
     @property
     def position(self) -> Index:
@@ -68,8 +65,8 @@ class Cut:
 def _cut(name: str, axes: tuple[Index, ...], most: int, grain: int = 1) -> Cut:
     """Into pieces of about equal size, of at most `most` points, and by preference of whole `grain`s."""
     axes = axes or (ix.ZERO,)
-    position = next(n for n in range(len(axes)) if cost.points(axes[n + 1 :]) <= most)
-    extent, inner = axes[position].extent, cost.points(axes[position + 1 :])
+    position = next(n for n in range(len(axes)) if points(axes[n + 1 :]) <= most)
+    extent, inner = axes[position].extent, points(axes[position + 1 :])
     longest, unit = min(most // inner, extent), grain // math.gcd(grain, inner)
     step = -(-extent // -(-extent // longest))
     if unit <= longest:
@@ -97,11 +94,11 @@ class Blocking:
     @property
     def items(self) -> tuple[int, int, int, int]:
         groups = -(-self.columns.piece.extent // self.panels)
-        return cost.points(self.product.batch), self.splits, self.rows.piece.extent, groups
+        return points(self.product.batch), self.splits, self.rows.piece.extent, groups
 
     @property
     def tasks(self) -> int:
-        return min(math.prod(self.items), cost.MAX_TASKS) if _multiplications(self.product) >= 2 * TASK else 1
+        return min(math.prod(self.items), MAX_TASKS) if self.product.multiplications >= 2 * _task() else 1
 
     def _strides(self, operand: Expr, own: tuple[Index, ...]) -> tuple[int, int] | None:
         """Along its `own` axis and the terms, if an operand is a plain matrix in memory."""
@@ -126,35 +123,27 @@ class Blocking:
     def right_stride(self) -> int | None:
         """Along the terms, if too few tiles pass a panel to repay copying it."""
         strides = self._strides(self.product.right, self.product.columns)
-        is_whole = cost.points(self.product.columns) % self.columns.size == 0 == self.columns.size % self.lanes
+        is_whole = points(self.product.columns) % self.columns.size == 0 == self.columns.size % self.lanes
         return strides[1] if strides and strides[0] == 1 and is_whole and self.rows.size <= FEW_ROWS else None
 
 
-def _multiplications(product: Product) -> int:
-    return cost.points((*product.batch, *product.rows, *product.columns, *product.terms))
+def _task() -> float:
+    """In multiplications."""
+    return cpu().task / 8
 
 
-def _splits(product: Product, terms: Cut) -> int:
-    """A small result cannot fill the threads, so its terms are shared out too."""
-    results = cost.points(product.stores[0].axes)
-    wanted = min(cost.MAX_TASKS * LEAST_ROWS * 64 // 4 // results, _multiplications(product) // (16 * TASK))
-    most = min(MAX_SPLITS, terms.piece.extent, cost.points(product.terms) // LEAST_SPLIT, int(wanted))
-    return 1 << int(math.log2(max(most, 1)))
-
-
-def choose(product: Product, host: Host) -> Blocking:
-    itemsize, count = product.total.dtype.itemsize, cost.points(product.rows)
-    lanes, terms = host.vector_bytes // itemsize, _cut("terms", product.terms, TERMS, cost.LANES)
+def choose(product: Product, splits: int, host: Host) -> Blocking:
+    itemsize, count = product.total.dtype.itemsize, points(product.rows)
+    lanes, terms = host.vector_bytes // itemsize, _cut("terms", product.terms, TERMS, LANES)
     widths = range(host.registers // 8 * lanes, lanes, -lanes)
     # Whole panels can be read where they are, which is all that a few rows have time for.
-    even = (width for width in widths if count <= FEW_ROWS and cost.points(product.columns) % width == 0)
+    even = (width for width in widths if count <= FEW_ROWS and points(product.columns) % width == 0)
     columns = _cut("columns", product.columns, next(even, widths[0]), lanes)
     tallest = min(host.registers * 3 // 4 // -(-columns.size // lanes), MAX_TILE_ROWS)
     tile_rows = -(-count // -(-count // tallest)) if 0 < count < 8 * tallest else tallest
-    splits = _splits(product, terms)
-    others = cost.points(product.batch) * splits * columns.piece.extent
+    others = points(product.batch) * splits * columns.piece.extent
     # Tall blocks use each copied panel more, while there are enough items for the threads to share evenly.
-    tasks = min(_multiplications(product) / TASK, 2 * cost.CORES)
+    tasks = min(product.multiplications / _task(), 2 * cpu().cores)
     most = min(
         max(int(count * others / max(tasks, 1)), LEAST_ROWS), BLOCK_BYTES // itemsize // max(terms.size, 128) * 2
     )

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxgk.backends.cpu.host import Host
-from jaxgk.loops import nest
 from jaxgk.loops.expr import F32, TRUE, Expr, walk
-from jaxgk.loops.index import Buffer, Index
-from jaxgk.loops.nest import Statement
-from jaxgk.loops.stages import Stage
+from jaxgk.loops.index import Buffer, Index, points
+from jaxgk.loops.statement import Stage, Statement, roots
 from jaxgk.planning import cost
-from jaxgk.planning.definitions import LONGEST_CHAIN
+from jaxgk.planning.statements import LONGEST_CHAIN
+from jaxgk.planning.targets import cpu
 
 MAX_STRIDE = 12  # up to which a strided vector is whole loads and shuffles, and not a gather
 MAX_BODY = 320  # operations in an unrolled loop body
@@ -78,7 +77,7 @@ class _Estimator:
 
     def __init__(self, stage: Stage) -> None:
         self.stage, self.writers = stage, Counter(statement.buffer for statement in stage)
-        nodes = walk(nest.roots(stage))
+        nodes = walk(roots(stage))
         self.loads = [(node.attr, node.args[0], node) for node in nodes if node.op == "load"]
         self.arithmetic: defaultdict[frozenset[Index], float] = defaultdict(float)
         fused = {s.value for s in stage if is_rounded_sum(s) and s.value.op == "mul"}
@@ -99,7 +98,7 @@ class _Estimator:
         else:
             price = 1.5 * stride + 1 if stride > 1 else 1.5 if stride else 0.5
         moving = next((loop for loop in reversed(schedule.loops) if loop.axis in offset.axes), None)
-        if moving is None or buffer.nbytes <= cost.CACHE_BYTES // 16:
+        if moving is None or buffer.nbytes <= cpu().cache_bytes // 16:
             return price
         # A loop that jumps through memory gets no help from the prefetcher, and wastes what it leaves of each line.
         jump = abs(offset.stride(moving.axis) or 0)
@@ -110,7 +109,7 @@ class _Estimator:
             covered, schedule.lanes * abs(stride or 0), LINE_BYTES // itemsize
         )
         is_far = is_far and moving.axis.extent > STREAMS
-        return price + (JUMP if buffer.nbytes > cost.CACHE_BYTES else JUMP / 4) * is_far
+        return price + (JUMP if buffer.nbytes > cpu().cache_bytes else JUMP / 4) * is_far
 
     def _store(self, schedule: Schedule, statement: Statement, copies: dict[Index, int]) -> float:
         buffer, offset = statement.buffer, statement.offset
@@ -118,7 +117,7 @@ class _Estimator:
         stride = offset.stride(schedule.vector) if schedule.vector else 0
         if stride and not 0 < stride <= self.writers[buffer]:  # with gaps between them, lanes go one by one
             price = max(price, 4 * schedule.lanes)
-        if buffer.nbytes <= cost.CACHE_BYTES // 16:
+        if buffer.nbytes <= cpu().cache_bytes // 16:
             return price
         far = [n for axis, n in copies.items() if abs(offset.stride(axis) or 0) * buffer.dtype.itemsize >= 1024]
         return price * max(math.prod(far) / WRITE_STREAMS, 1)
@@ -182,6 +181,14 @@ def _natural_order(stage: Stage, estimator: _Estimator) -> list[Index]:
     return order
 
 
+def _sliding_axes(stage: Stage, estimator: _Estimator) -> set[Index]:
+    """The summed axes of the loads that come back to the same elements."""
+    overlapping = {
+        axis for buffer, offset, _ in estimator.loads if points(offset.axes) > 2 * buffer.size for axis in offset.axes
+    }
+    return {axis for axis in overlapping if any(axis not in statement.address_axes for statement in stage)}
+
+
 def _with_short_chains(schedule: Schedule, stage: Stage) -> Schedule:
     """Cuts the innermost loop into strips if a sum would grow inaccurate along it."""
     if not schedule.loops or schedule.trips(len(schedule.loops) - 1) <= LONGEST_CHAIN:
@@ -225,9 +232,11 @@ def _fastest(statements: tuple[Statement, ...], host: Host, ragged: frozenset[In
     stage = list(statements)
     estimator = _Estimator(stage)
     contiguous = {axis for _, offset, _ in estimator.loads for axis in stage[0].axes if offset.stride(axis) == 1}
-    candidates = _candidates(
-        _natural_order(stage, estimator), host.vector_bytes // estimator.itemsize, ragged, contiguous
-    )
+    order, lanes = _natural_order(stage, estimator), host.vector_bytes // estimator.itemsize
+    # A window's axes lie among those that it slides along, and its terms only meet in registers if they are inside.
+    sliding = _sliding_axes(stage, estimator)
+    orders = dict.fromkeys([tuple(order), tuple(sorted(order, key=sliding.__contains__))])
+    candidates = (found for order in orders for found in _candidates(list(order), lanes, ragged, contiguous))
     best, least = None, math.inf
     for candidate in (_with_short_chains(c, stage) for c in candidates):
         if (time := estimator.time(candidate, host.registers, least)) < least or best is None:

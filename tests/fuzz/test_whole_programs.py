@@ -1,6 +1,5 @@
 """Random programs under random options, against float64. JAXGK_EXAMPLES and JAXGK_SEED set a longer run."""
 
-import contextlib
 import os
 from unittest import mock
 
@@ -12,11 +11,10 @@ from hypothesis import strategies as st
 
 import jaxgk
 from jaxgk.backends.cpu import host
-from jaxgk.backends.gpu import blocks
 from jaxgk.passes.context import Strategy
-from jaxgk.passes.memory import plan, tile_loops
-from jaxgk.planning import cost
-from tests import helpers, random_programs
+from jaxgk.passes.memory import strategies, tile_loops
+from tests import helpers
+from tests.fuzz import whole_programs
 
 EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "300")), int(os.environ.get("JAXGK_SEED", "0"))
 SHARDS = 4
@@ -36,9 +34,9 @@ RARE_OPTIONS = st.sampled_from([{}] * 6 + [{"fusion_ops_level": 0}]) | st.one_of
 MACHINES = st.sampled_from(
     [
         {},
-        {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 256},
-        {"TASK": 500, "LAUNCH": 10, "CACHE_BYTES": 64, "PRIVATE_BYTES": 64},
-        {"TASK": 20_000, "LAUNCH": 1000, "PRIVATE_BYTES": 4096},
+        {"task": 500, "launch": 10, "cache_bytes": 256},
+        {"task": 500, "launch": 10, "cache_bytes": 64, "private_bytes": 64},
+        {"task": 20_000, "launch": 1000, "private_bytes": 4096},
     ]
 )
 
@@ -50,7 +48,7 @@ def examples(count, shard=0):
     return lambda test: hypothesis.seed(SEED * SHARDS + shard)(settings(test))
 
 
-SEEDS, STEPS = st.integers(0, 2**32), st.lists(st.sampled_from(random_programs.STEPS), min_size=3, max_size=10)
+SEEDS, STEPS = st.integers(0, 2**32), st.lists(st.sampled_from(whole_programs.STEPS), min_size=3, max_size=10)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
@@ -60,12 +58,12 @@ def test_cpu_results_are_exact(shard):
     @examples(EXAMPLES // SHARDS, shard)
     @hypothesis.given(SEEDS, STEPS, OPTIONS, RARE_OPTIONS, MACHINES, st.sampled_from(helpers.runnable_hosts()))
     def check(seed, steps, options, rare_options, machine, processor):
-        function, arguments, expected = random_programs.build([seed, shard, len(steps)], steps)
+        function, arguments, expected = whole_programs.build([seed, shard, len(steps)], steps)
         with jax.enable_x64(True), mock.patch.object(host, "current", lambda: processor):
-            with mock.patch.multiple(cost, **machine) if machine else contextlib.nullcontext():
+            with helpers.machine(**machine):
                 lowered = jaxgk.optimize(function, **options, **rare_options).lower(*arguments)
             got = lowered.compile()(*arguments)
-        chex.assert_trees_all_equal(random_programs.as_float64(got), expected)
+        chex.assert_trees_all_equal(whole_programs.as_float64(got), expected)
         kernels.append(helpers.native_calls(lowered) > 0)
 
     check()
@@ -81,14 +79,14 @@ def test_tiled_and_checkpointed_results_are_exact():
         SEEDS, STEPS, st.builds(Strategy, st.sampled_from([64, 1024]), st.booleans(), st.sampled_from([0, 1]))
     )
     def check(seed, steps, strategy):
-        function, arguments, expected = random_programs.build(
+        function, arguments, expected = whole_programs.build(
             [seed, len(steps)], [*steps, "product", "diamond", "reduce"]
         )
-        with jax.enable_x64(True), mock.patch.object(plan, "_strategies", lambda _: [[strategy]]):
+        with jax.enable_x64(True), mock.patch.object(strategies, "rounds", lambda _: [[strategy]]):
             with mock.patch.object(tile_loops, "tiled", wraps=tile_loops.tiled) as tiled:
                 lowered = jaxgk.optimize(function, backend="kernels", memory_limit="1TB").lower(*arguments)
             got = lowered.compile()(*arguments)
-        chex.assert_trees_all_equal(random_programs.as_float64(got), expected)
+        chex.assert_trees_all_equal(whole_programs.as_float64(got), expected)
         changed.append(tiled.called)
 
     check()
@@ -104,13 +102,13 @@ def test_accelerator_results_are_exact(target, longest, dtype, share):
     @examples(EXAMPLES // share)
     @hypothesis.given(SEEDS, STEPS, st.booleans(), st.sampled_from([3, 1056]))
     def check(seed, steps, deterministic, most_blocks):
-        function, arguments, expected = random_programs.build([seed, len(steps)], steps, longest, dtype)
+        function, arguments, expected = whole_programs.build([seed, len(steps)], steps, longest, dtype)
         options = {"backend": "kernels", "target": target, "interpret": True, "deterministic": deterministic}
         options["enable_cluster_ops"] = ["lt", "gt", "select_n", "reduce_max", "reduce_min", "sign", "slice"]
-        with jax.enable_x64(True), mock.patch.object(blocks, "MAX_BLOCKS", most_blocks):
+        with jax.enable_x64(True), helpers.machine("gpu", max_tasks=most_blocks):
             lowered = jaxgk.optimize(function, **options).lower(*arguments)
             got = lowered.compile()(*arguments)
-        chex.assert_trees_all_equal(random_programs.as_float64(got), expected)
+        chex.assert_trees_all_equal(whole_programs.as_float64(got), expected)
         kernels.append("callback" in lowered.as_text())
 
     check()

@@ -1,7 +1,5 @@
 """Each stored value of a cluster as one indexed map-reduce, derived from the index rules."""
 
-import dataclasses
-import functools
 import math
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -9,78 +7,26 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph.program import free_variables, needed_for, producers, shape
+from jaxgk.graph.program import free_variables, needed_for, producers
 from jaxgk.loops import index as ix
-from jaxgk.loops.expr import F32, F64, TRUE, Expr, const, identity, rewrite, select, substitute, walk
-from jaxgk.loops.index import Buffer, Index
+from jaxgk.loops.expr import F32, F64, TRUE, Expr, const, substitute, walk
+from jaxgk.loops.index import Buffer, Index, points
+from jaxgk.loops.statement import Statement
 from jaxgk.ops import accumulations
-from jaxgk.ops.accumulations import REDUCTIONS, SCATTERS
+from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
+from jaxgk.ops.atoms import shape
 from jaxgk.ops.rules import RULES, Read, stored_shape
-from jaxgk.planning import cost, materialize
+from jaxgk.planning import materialize
 
 LONGEST_CHAIN = 128  # of float32 additions; longer sums continue in float64
 SMALL_HISTOGRAM = 2**14
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Definition:
-    """For each point of `domain` where `guard` holds, `buffer[offset]` is set to, or combined with, `value`."""
-
-    buffer: Buffer
-    domain: tuple[Index, ...]
-    offset: Index
-    value: Expr
-    guard: Expr = TRUE
-    combine: str | None = None
-    primitive: str = ""
-    start: Expr | Buffer | None = None  # of a scatter: a constant, or an array
-    leading: Index | None = None  # of a scatter: its target's index in the first dimension that it scatters along
-    unique: bool = False  # of a scatter: no two points have the same offset
-    operands: tuple[Buffer, ...] = ()  # of its equations, even those that index arithmetic shows to be unused
-
-    @functools.cached_property
-    def nodes(self) -> list[Expr]:
-        return walk([self.offset, self.value, self.guard])
-
-    @functools.cached_property
-    def arithmetic(self) -> float:
-        return cost.arithmetic(self.nodes) + cost.points(self.domain)
-
-    @functools.cached_property
-    def loads(self) -> list[Expr]:
-        return [node for node in self.nodes if node.op == "load"]
-
-    @functools.cached_property
-    def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys([*(node.attr for node in self.loads), *self.operands]))
-
-    @functools.cached_property
-    def accumulator(self) -> np.dtype:
-        """The type in which terms meet."""
-        points = cost.points(self.domain)
-        is_long = not self.unique and points > LONGEST_CHAIN * self.buffer.size
-        if not self.unique and self.start is not None and self.buffer.size <= SMALL_HISTOGRAM:  # all may meet
-            is_long |= cost.points(self.leading.axes if self.leading else self.domain) > 8 * LONGEST_CHAIN
-        return F64 if is_long and self.combine == "add" and self.value.dtype == F32 else self.value.dtype
-
-    def over(self, length: int) -> "Definition":
-        """The same reduction with a longer first axis, whose extra terms change nothing."""
-        assert self.combine
-        old, *rest = self.domain
-        new = ix.axis(old.name, length)
-        is_real = ix.within(new, old.extent)
-
-        def change(node: Expr) -> Expr:
-            if node.op == "load" and new in node.axes:
-                return ix.load(node.attr, node.args[0], node.args[1] & is_real)
-            return new if node is old else node
-
-        (value,) = rewrite([self.value], change)
-        value = select(is_real, value, identity(self.combine, value.dtype))
-        return dataclasses.replace(self, domain=(new, *rest), value=value)
-
-    def finish(self, total: Expr) -> Expr:
-        return accumulations.finish(self.primitive, total, self.buffer.dtype)
+def _widened(s: Statement) -> np.dtype | None:
+    is_long = not s.unique and points(s.axes) > LONGEST_CHAIN * s.buffer.size
+    if s.scatters and not s.unique and s.buffer.size <= SMALL_HISTOGRAM:  # all may meet
+        is_long |= points(s.leading.axes if s.leading else s.axes) > 8 * LONGEST_CHAIN
+    return F64 if is_long and s.combine == "add" and s.buffer.dtype == F32 else None
 
 
 class Definer:
@@ -90,7 +36,6 @@ class Definer:
         self.made = producers(eqns)
         self.variables: dict[Buffer, Var] = {}
         self._loaded = stored
-        self._short = materialize.written_out(eqns)
         self._buffers: dict[Var, Buffer] = {}
         self._elements: dict[Read, Expr] = {}
 
@@ -104,29 +49,31 @@ class Definer:
     def is_loaded(self, var: Var) -> bool:
         return var in self._loaded or var not in self.made
 
-    def define(self, var: Var) -> Definition:
+    def define(self, var: Var) -> Statement:
         operands = free_variables(needed_for([var], self.made, self.is_loaded))
-        definition = self._define(var)
-        names = ("offset", "value", "guard", *(["leading"] if definition.leading else []))
-        domain, roots = factored(definition.domain, [getattr(definition, name) for name in names])
+        statement = self._define(var)
+        names = ("offset", "value", "guard", *(["leading"] if statement.leading else []))
+        axes, roots = factored(statement.axes, [getattr(statement, name) for name in names])
         changes = dict(zip(names, roots, strict=True))
-        return dataclasses.replace(definition, domain=domain, operands=tuple(map(self.buffer, operands)), **changes)
+        return statement.replace(
+            axes=axes, operands=tuple(map(self.buffer, operands)), widened=_widened(statement), **changes
+        )
 
-    def _define(self, var: Var) -> Definition:
+    def _define(self, var: Var) -> Statement:
         eqn = self.made[var]
         name, buffer = eqn.primitive.name, self.buffer(var)
         if name in SCATTERS:
             return self._scatter(eqn, buffer)
-        if name in REDUCTIONS and var not in self._short:
+        if name in REDUCTIONS and not materialize.is_written_out(eqn):
             space = accumulations.domain(eqn)
             at = ix.axes_of(space.shape)
             offset = ix.flatten([at[d] for d in space.kept], shape(var))
             value = self.answer(accumulations.term(eqn, space, at))
-            return Definition(buffer, _varying(at), offset, value, TRUE, REDUCTIONS[name], name)
+            return Statement(buffer, _varying(at), offset, value, TRUE, REDUCTIONS[name], ranks=name in ARG_REDUCTIONS)
         at = ix.axes_of(stored_shape(var))
-        return Definition(buffer, _varying(at), ix.flatten(at, stored_shape(var)), self.answer(self._rule(var, at)))
+        return Statement(buffer, _varying(at), ix.flatten(at, stored_shape(var)), self.answer(self._rule(var, at)))
 
-    def _scatter(self, eqn: JaxprEqn, buffer: Buffer) -> Definition:
+    def _scatter(self, eqn: JaxprEqn, buffer: Buffer) -> Statement:
         name, operand = eqn.primitive.name, eqn.invars[0]
         at = ix.axes_of(shape(accumulations.updates_of(eqn)))
         target, value, guard = self.answer(accumulations.update(eqn, at))
@@ -134,11 +81,11 @@ class Definer:
         start = self.buffer(operand) if fill is None else const(fill.val, buffer.dtype)
         leading = next((index for index in target if index.op == "data"), None)
         offset, unique = ix.flatten(target, shape(operand)), accumulations.never_collides(eqn)
-        return Definition(buffer, _varying(at), offset, value, guard, SCATTERS[name], name, start, leading, unique)
+        return Statement(buffer, _varying(at), offset, value, guard, SCATTERS[name], start, True, leading, unique)
 
     def _rule(self, var: Var, at: tuple[Index, ...]) -> Generator[Read, Expr, Expr]:
         eqn = self.made[var]
-        rule = accumulations.reduce_in_place if var in self._short else RULES[eqn.primitive.name]
+        rule = accumulations.reduce_in_place if eqn.primitive.name in REDUCTIONS else RULES[eqn.primitive.name]
         return rule(eqn, at, eqn.outvars.index(var))
 
     def answer(self, rule: Generator[Read, Expr, Any]) -> Any:

@@ -1,0 +1,294 @@
+"""Every difference between the JAX versions that jaxgk supports, and every use of JAX's private modules."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import callback, checkify, mesh, sharding_impls, source_info_util
+from jax._src import core as private_core
+from jax._src.interpreters import ad, batching, mlir, partial_eval, pxla
+from jax._src.state import discharge
+from jax.core import ShapedArray
+from jax.extend import core
+
+# A jaxpr with the values of its constants. From 0.11 this is `Jaxpr` itself.
+Closed = Any
+INTERPRETER_EFFECTS = frozenset({callback._OrderedIOEffect, callback._IOEffect})  # of Pallas's TPU interpreter
+BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)  # before, XLA on CPU merged equations through them
+physical_aval = private_core.physical_aval  # of an extended type
+CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"})
+
+
+def xla_rewrites(*operations: str) -> bool:
+    """Whether XLA still simplifies an operation on the results of others in a way that can avoid an overflow."""
+    return jax.__version_info__ < ((0, 12) if operations == ("log", "pow") else (0, 11))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
+
+
+def closed(jaxpr: Any) -> Closed:
+    """A sub-jaxpr from an equation's parameters. On 0.10 some are open, and have no constants."""
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def in_form_of(original: Any, jaxpr: Closed) -> Any:
+    """`jaxpr`, open or closed as the parameter that it replaces is."""
+    return jaxpr if isinstance(original, core.ClosedJaxpr) else jaxpr.jaxpr
+
+
+def make_jaxpr(
+    constants: dict, inputs: Sequence, outputs: Sequence, eqns: Sequence[core.JaxprEqn], is_high: bool = False
+) -> Closed:
+    effects = frozenset().union(*[eqn.effects for eqn in eqns if eqn.effects])
+    names = core.DebugInfo("jaxgk", "program", None, None)
+    jaxpr = core.Jaxpr(list(constants), inputs, outputs, eqns, effects, names, is_high)
+    return core.ClosedJaxpr(jaxpr, [*constants.values()])
+
+
+def low_level(jaxpr: Closed) -> Closed:
+    """With JAX's high-level primitives replaced by what they stand for."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.jaxpr.is_high else jaxpr
+
+
+def lower_as(jaxpr: Closed, ctx: Any, *args: Any) -> Any:
+    """Lowers a low-level jaxpr in the place of an equation. Tracing it again could change its types."""
+    inner = jaxpr.jaxpr
+    constants = mlir.ir_consts(jaxpr.consts, [var.aval for var in inner.constvars])
+    module = ctx.module_context if ctx.platforms is None else ctx.module_context.replace(platforms=ctx.platforms)
+    known = {"dim_var_values": ctx.dim_var_values, "const_lowering": ctx.const_lowering, "outer_traceback": None}
+    results, tokens = mlir.jaxpr_subcomp(module, inner, ctx.name_stack, ctx.tokens_in, constants, *args, **known)
+    ctx.set_tokens_out(tokens)
+    return results
+
+
+class Module(NamedTuple):
+    """The program that JAX is lowering, and how far it has got."""
+
+    path: list[tuple[Any, core.JaxprEqn]]  # from the outermost jaxpr inwards, each with the equation being lowered
+    donated: Sequence[bool]
+    shardings: Sequence[Any]
+    devices: Sequence[Any]
+
+
+def module_being_lowered() -> Module:
+    """JAX tells a lowering rule nothing of what surrounds its equation, but its callers on the stack know."""
+    module = Module([], [], [], [])
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is mlir.jaxpr_subcomp.__code__:
+            module.path.insert(0, (frame.f_locals["jaxpr"], frame.f_locals["eqn"]))
+        elif frame.f_code is mlir.lower_jaxpr_to_module.__code__:
+            known, count = frame.f_locals, len(frame.f_locals["in_avals"])
+            names = "input_output_aliases", "xla_donated_args", "arg_shardings"
+            aliases, given, shardings = ((known[name] or [None] * count)[known["num_const_args"] :] for name in names)
+            donated = [alias is not None or bool(is_given) for alias, is_given in zip(aliases, given, strict=True)]
+            module = module._replace(donated=donated, shardings=shardings)
+        elif frame.f_code is inspect.unwrap(pxla.lower_sharding_computation).__code__:
+            return module._replace(devices=list(frame.f_locals["device_assignment"] or ()))
+    return module
+
+
+def argument_shardings(traced: Any) -> list[Any]:
+    """Of a traced call's arguments: those that jit was told, or else their own."""
+    told = traced._params["in_shardings"][len(traced._consts) :]
+    own = [kind.sharding for kind in traced._meta_tys_flat][len(traced._meta_tys_flat) - len(told) :]
+    return [
+        first if isinstance(first, jax.sharding.Sharding) else second for first, second in zip(told, own, strict=True)
+    ]
+
+
+def donated_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:
+    """Their positions and their names."""
+    return jitted._jit_info.donate_argnums, jitted._jit_info.donate_argnames
+
+
+def devices_of(sharding: Any) -> list[Any]:
+    """In their order in the sharding's mesh. An abstract one has none."""
+    is_concrete = isinstance(sharding, jax.sharding.Sharding) and sharding._is_concrete
+    return list(sharding._device_assignment) if is_concrete else []
+
+
+def without_a_mesh() -> Any:
+    """A context in which new values say nothing of any mesh."""
+    return jax.sharding.use_abstract_mesh(mesh.empty_abstract_mesh)
+
+
+@contextlib.contextmanager
+def at_top_level() -> Iterator[None]:
+    """Lets a function be compiled while another is being traced or lowered."""
+    with (
+        private_core.eval_context(),
+        without_a_mesh(),
+        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
+    ):
+        yield
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and of carries among a scan's operands."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carries, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def with_scan_body(scan: core.JaxprEqn, body: Closed, constants: int, carries: int) -> core.JaxprEqn:
+    """A scan whose operands and results already suit another body."""
+    if "num_consts" in scan.params:
+        return scan.replace(params=scan.params | {"jaxpr": body, "num_consts": constants, "num_carry": carries})
+    trees = importlib.import_module("jax._src.flattree")
+    operands, results = (
+        (constants, carries, len(scan.invars) - constants - carries),
+        (carries, len(scan.outvars) - carries),
+    )
+    ft_in, ft_out = (trees.pack(tuple(map(trees.nones, counts))) for counts in (operands, results))
+    return scan.replace(params=scan.params | {"jaxpr": body, "ft_in": ft_in, "ft_out": ft_out})
+
+
+def scan(
+    body: Closed,
+    operands: Sequence[Sequence[Any]],
+    results: Sequence[core.Var],
+    source: Any,
+    length: int,
+    **settings: Any,
+) -> core.JaxprEqn:
+    """`operands` are the constants, the carries and the stacked inputs. `settings` are `reverse` and `unroll`."""
+    params = {"length": length, "reverse": False, "unroll": 1} | settings
+    params |= {"num_consts": 0} if jax.__version_info__ < (0, 11) else {}
+    invars = [atom for group in operands for atom in group]
+    eqn = core.new_jaxpr_eqn(invars, list(results), jax.lax.scan_p, params, body.effects, source)
+    return with_scan_body(eqn, body, len(operands[0]), len(operands[1]))
+
+
+def batch_jaxpr(jaxpr: Closed, axis: Any, dimensions: tuple[int | None, ...]) -> tuple[Closed, Sequence[int | None]]:
+    """A jaxpr under vmap, and which dimension of each result is the batch, if any is."""
+    return batching.batch_jaxpr2(jaxpr, axis, dimensions)
+
+
+def has_only_arrays(inputs: Sequence[core.Var], eqns: Sequence[core.JaxprEqn]) -> bool:
+    """False if there are refs, tokens or symbolic shapes, which passes do not handle."""
+    avals = {var.aval for var in inputs} | {var.aval for eqn in eqns for var in eqn.outvars}
+    return all(isinstance(aval, ShapedArray) and all(isinstance(n, Integral) for n in aval.shape) for aval in avals)
+
+
+def names_an_axis(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a collective."""
+    return (
+        "axis_name" in eqn.params
+        or "axis_index_groups" in eqn.params
+        or any(not isinstance(a, Integral) for a in eqn.params.get("axes", ()))
+    )
+
+
+def is_tracing() -> bool:
+    return not private_core.trace_state_clean()
+
+
+def is_jax_own(call: core.JaxprEqn) -> bool:
+    """Whether a call is to one of JAX's own functions."""
+    files = (closed(value).jaxpr.debug_info.func_filename for value in call.params.values() if is_jaxpr(value))
+    return any(file and not source_info_util.is_user_filename(file) for file in files)
+
+
+def source_line(eqn: core.JaxprEqn) -> str | None:
+    """`file:line` of the user's code that made an equation."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    return frame and f"{frame.file_name}:{frame.start_line}"
+
+
+def mosaic_ref_type(plgpu: Any, write: bool) -> Any:
+    """How `inline_mgpu` is told of a reference. Newer versions ask whether it is written."""
+    return plgpu.RefType(write=write) if "write" in inspect.signature(plgpu.RefType).parameters else plgpu.RefType()
+
+
+def without_refs(function: Callable[..., list], *args: Any) -> list:
+    """Calls a function that makes refs of its own. JAX would remove them before lowering, which for us is past."""
+    pure = discharge.discharge_state(jax.make_jaxpr(function)(*args))
+    return jax.core.eval_jaxpr(pure.jaxpr, pure.consts, *args)
+
+
+def random_bits(keys: Any, **params: Any) -> Any:
+    """What JAX lowers it to, as with the next two."""
+    prng = importlib.import_module("jax._src.random.prng")
+    params.pop("out_sharding", None)
+    return prng.random_bits_impl_base(keys.dtype._impl, jax.random.key_data(keys), keys.ndim, **params)
+
+
+def threefry(*words: Any) -> Any:
+    return importlib.import_module("jax._src.random.threefry2x32")._threefry2x32_lowering(
+        *words, use_rolled_loops=False
+    )
+
+
+def erf_inv(x: Any) -> Any:
+    return importlib.import_module("jax._src.pallas.utils").erf_inv_lowering_helper(x)
+
+
+def sparse_expansion(name: str) -> Callable[..., Any] | None:
+    """JAX's own version of a sparse product in gathers and segment sums, which it otherwise keeps for lowering."""
+    if name not in ("bcoo_dot_general", "bcoo_dot_general_sampled", "bcsr_dot_general"):
+        return None
+    return getattr(importlib.import_module(f"jax.experimental.sparse.{name[:4]}"), f"_{name}_impl")
+
+
+def as_pure_function(jaxpr: Closed) -> tuple[Closed, list[bool]]:
+    """A jaxpr with its constants as inputs and no refs, and which inputs were refs, whose last values it returns."""
+    whole = low_level(core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr.jaxpr), ()))
+    return discharge.discharge_state(whole), [isinstance(aval, jax.ref.AbstractRef) for aval in whole.in_avals]
+
+
+def let_checkify_see_through(primitive: core.Primitive, staged: Callable[..., Any]) -> None:
+    """Makes checkify instrument the primitive's jaxpr. `staged` takes a thunk and the other parameters."""
+
+    def rule(*args: Any, jaxpr: Closed, **params: Any) -> Any:
+        first = 0 if isinstance(args[0], checkify.Error) else 1  # newer versions put a context before it
+        error, enabled, *operands = args[first:]
+        return staged(lambda: checkify.checkify_jaxpr(*args[:first], jaxpr, enabled, error, *operands), **params)
+
+    checkify.error_checks[primitive] = rule
+
+
+@functools.cache
+def _jit_params() -> dict[str, Any]:
+    with at_top_level():
+        return jax.make_jaxpr(jax.jit(lambda: ()))().eqns[0].params
+
+
+def linearize(jaxpr: Closed, is_vjp: bool, nonzeros: Sequence[bool], primals: Sequence[Any]) -> tuple:
+    """jit's rule: the results, which have tangents, one or two trees of residuals, and the linear function."""
+    params = _jit_params() | {
+        "jaxpr": jaxpr,
+        "donated_invars": (False,) * len(primals),
+        "ctx_mesh": mesh.get_concrete_mesh(),
+    }
+    for side, count in (("in", len(primals)), ("out", len(jaxpr.out_avals))):
+        params |= {f"{side}_shardings": (sharding_impls.UNSPECIFIED,) * count, f"{side}_layouts": (None,) * count}
+    return ad.primitive_linearizations[core.primitives.jit_p](is_vjp, nonzeros, *primals, **params)
+
+
+def for_transposing_only(primitive: core.Primitive) -> core.Primitive:
+    """On newer versions such an equation is transposed even if it has no linear operand, since it may log."""
+    return ad.vjp_node(primitive) if hasattr(ad, "vjp_node") else primitive
+
+
+def transpose(jaxpr: Closed, cotangents: Sequence[Any], args: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The cotangent of each argument that wants one, or else None, and the logs of the backward pass."""
+    fresh = [ad.ValAccum(arg.aval) if isinstance(arg, (ad.ValAccum, ad.RefAccum)) else arg for arg in args]
+    logs = ad.backward_pass3(jaxpr.jaxpr, False, jaxpr.consts, fresh, cotangents)
+    results = [arg.freeze() if isinstance(arg, ad.ValAccum) else None for arg in fresh]
+    return [None if isinstance(result, ad.Zero) else result for result in results], logs
+
+
+def register_rules(primitive: core.Primitive, linearization: Any, transposition: Any) -> None:
+    ad.primitive_linearizations[primitive], ad.fancy_transposes[primitive] = linearization, transposition
+
+
+jvp_jaxpr, partial_eval_jaxpr = ad.jvp_jaxpr, partial_eval.partial_eval_jaxpr_nounits

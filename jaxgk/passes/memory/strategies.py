@@ -1,0 +1,64 @@
+"""The ways of saving memory, and the order in which a limit calls on them."""
+
+from collections.abc import Callable, Iterator
+
+from jax.extend.core import Var
+
+from jaxgk.graph import liveness
+from jaxgk.graph.kernel import contents
+from jaxgk.graph.program import Program, producers
+from jaxgk.passes.context import Context, Strategy
+from jaxgk.passes.memory.checkpoint import checkpoint
+from jaxgk.passes.memory.in_place import in_place
+from jaxgk.passes.memory.segments import segments
+from jaxgk.passes.memory.tile import tile
+
+SMALLEST_TILE = 16 * 1024
+
+
+def _opened(program: Program) -> Program:
+    """The program without its kernels, and with each value computed once."""
+    eqns, seen = [], set[Var]()
+    for eqn in (inner for outer in program.eqns for inner in contents(outer)):
+        if not eqn.outvars or not seen.issuperset(eqn.outvars):
+            eqns.append(
+                eqn
+                if seen.isdisjoint(eqn.outvars)
+                else eqn.replace(outvars=[Var(v.aval) if v in seen else v for v in eqn.outvars])
+            )
+            seen.update(eqn.outvars)
+    return program.with_eqns(eqns)
+
+
+def save_memory(fuse: Callable[[Program], Program], program: Program, context: Context) -> Program:
+    """One level of a fused program. Whatever changes is fused again."""
+    wanted = context.strategy.tile_bytes or context.target.tile_bytes
+    steps: list[Callable[[Program, Program], Program]] = [
+        lambda flat, fused: segments(flat, context),
+        lambda flat, fused: tile(
+            flat, {span.var: span for span in liveness.temporaries(in_place(fused, context))}, context
+        ),
+        lambda flat, fused: checkpoint(flat, producers(fused.eqns), context),
+    ]
+    for step in steps:
+        if max(liveness.own_profile(program), default=0) <= (1 if context.strategy.tile_bytes else 2) * wanted:
+            break
+        flat = _opened(program)
+        if (changed := step(flat, program)) is not flat:
+            program = fuse(changed)
+    return program
+
+
+def rounds(limit: int) -> Iterator[list[Strategy]]:
+    """Strategies that may meet a limit, from the quickest to run to the smallest."""
+    yield [Strategy()]
+    yield [Strategy(orders=True)]
+    for share in (2, 4):
+        yield [Strategy(max(limit // share, SMALLEST_TILE), recomputes, 0, True) for recomputes in (False, True)]
+        yield [Strategy(None, False, 0.7 if share == 2 else 1.0, True)]
+    yield [Strategy(max(limit // 16, SMALLEST_TILE), recomputes, 1.0, True) for recomputes in (False, True)]
+    yield [Strategy(SMALLEST_TILE, again, density, True) for again, density in ((False, 0), (True, 0), (True, 1.0))]
+
+
+def is_for_any_limit(strategy: Strategy) -> bool:
+    return strategy.tile_bytes in (None, SMALLEST_TILE)

@@ -1,0 +1,137 @@
+"""`memory_limit` is kept or refused. What counts is the compiled program's own figure, wherever it can be compiled."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgk import compat
+from jaxgk.graph import liveness
+from jaxgk.graph.inline import Inliner
+from jaxgk.graph.kernel import kernel_p, maker
+from jaxgk.graph.program import Program, allowing_types, nested
+from jaxgk.ops.atoms import nbytes
+from jaxgk.options import size_as_text
+from jaxgk.passes.context import Context, Strategy, log
+from jaxgk.passes.memory import strategies
+from jaxgk.passes.pipeline import Steps
+from jaxgk.planning import work
+from jaxgk.staging import executables
+from jaxgk.staging.site import Site
+
+LAST_TRIED = 3  # of the plans that are predicted to be smallest, when none is predicted to fit
+
+
+class MemoryLimitError(ValueError):
+    """No plan fits `memory_limit`. `least_bytes` is a limit that one does fit."""
+
+    def __init__(self, message: str, least_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
+def _refusal(limit: int, least: int, explanation: str) -> MemoryLimitError:
+    return MemoryLimitError(
+        f"No plan fits memory_limit={size_as_text(limit)}. "
+        f"The least that jaxgk can reach is {size_as_text(least)} ({least} bytes). {explanation}",
+        least,
+    )
+
+
+def compiled_bytes(jaxpr: compat.Closed, written: Program, site: Site) -> int | None:
+    """The working memory of a jaxpr that stands for a `written` program, if its devices are at hand."""
+    if not site.devices:
+        return None
+
+    def function(*args: Any) -> list[Any]:
+        return kernel_p.bind(*args, jaxpr=jaxpr)
+
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(site.devices, ("devices",)), jax.P())
+    mesh = next((var.aval.sharding.mesh for var in written.inputs if not var.aval.sharding.mesh.empty), None)
+    if mesh := site.manual_mesh or mesh:
+        kinds = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names) if site.manual_mesh else mesh.axis_types
+        devices = np.reshape(site.devices, mesh.axis_sizes)
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, mesh.axis_names, kinds), jax.P())
+    if site.manual_mesh:
+        function = jax.shard_map(function, mesh=everywhere.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+
+    def placed(var: Any, aval: Any) -> jax.ShapeDtypeStruct:
+        sharding = (
+            everywhere if site.manual_mesh or aval.sharding.mesh.empty else everywhere.update(spec=aval.sharding.spec)
+        )
+        given: Any = site.shardings.get(var)
+        sharding = given if site.is_spread and not site.manual_mesh and compat.devices_of(given) else sharding
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+    donated = [number for number, var in enumerate(written.inputs) if site.owned.get(var) is not None]
+    types = list(map(placed, written.inputs, jaxpr.in_avals))
+    with compat.at_top_level(), allowing_types(jaxpr.in_avals):
+        jitted = jax.jit(function, donate_argnums=donated, out_shardings=None if types else everywhere)
+        return executables.working_bytes(jitted.lower(*types).compile())
+
+
+def _in_the_way(program: Program, context: Context) -> str:
+    def source(span: liveness.Temporary) -> str | None:
+        return compat.source_line(maker(span.var, span.eqn))
+
+    largest = sorted(liveness.at_peak(program, context.owned), key=lambda span: -nbytes(span.var))[:5]
+    lines = [f"\n  {s.var.aval.str_short()}, {size_as_text(nbytes(s.var))}, from {source(s)}" for s in largest]
+    return (
+        f"The largest buffers at that peak are:{''.join(lines)}" if lines else "XLA and the kernels need it as scratch."
+    )
+
+
+def fastest_within(
+    limit: int, planned: Callable[[Strategy], Steps], measured: Callable[[Program], int | None], context: Context
+) -> tuple[Steps, int]:
+    """The fastest plan of the first round in which any fits, and its working memory."""
+
+    def final(strategy: Strategy) -> Program:
+        return [*planned(strategy).values()][-1]
+
+    @functools.cache
+    def predicted(strategy: Strategy) -> int:
+        return liveness.peak(final(strategy), context.owned)
+
+    @functools.cache
+    def needed(strategy: Strategy) -> int:
+        real = measured(final(strategy))
+        log.debug("%s is predicted to need %d bytes, and as compiled needs %s", strategy, predicted(strategy), real)
+        eqns = (eqn for body in nested(final(strategy)) for eqn in body.eqns)
+        return predicted(strategy) if real is None else real + max(map(liveness.library_bytes, eqns), default=0)
+
+    reachable: list[Strategy] = []
+    for candidates in strategies.rounds(limit):
+        hopeful = [strategy for strategy in candidates if predicted(strategy) <= limit]
+        for strategy in sorted(hopeful, key=lambda strategy: work.of_program(final(strategy), context.target)):
+            if needed(strategy) <= limit:
+                return planned(strategy), needed(strategy)
+        reachable += filter(strategies.is_for_any_limit, candidates)
+    # These are tried under every limit, so the least that they need is a limit that will be met.
+    smallest = min([Strategy(), *sorted(dict.fromkeys(reachable), key=predicted)[:LAST_TRIED]], key=needed)
+    if needed(smallest) > limit:
+        raise _refusal(limit, needed(smallest), _in_the_way(final(smallest), context))
+    return planned(smallest), needed(smallest)
+
+
+def check_whole(limit: int, under: Callable[[int], Program], written: Program, site: Site, why: str) -> int:
+    """The working memory of a program that XLA gets as it is, apart from any parts that are planned `under` a limit."""
+
+    def needed(allowed: int) -> int:
+        program = under(allowed)
+        if not compat.has_only_arrays([*program.constants, *program.inputs], program.eqns):
+            raise MemoryLimitError(f"memory_limit cannot be checked, since the program {why}. Leave it out.")
+        try:
+            real = compiled_bytes(program.to_jaxpr(), written, site)
+        except MemoryLimitError as error:
+            return error.least_bytes
+        return liveness.peak(Inliner().flattened(program)) if real is None else real
+
+    allowed = limit
+    while (least := needed(allowed)) > allowed:
+        allowed = least
+    if allowed > limit:
+        raise _refusal(limit, allowed, f"The program {why.partition('. ')[0]}, so little of it can be rewritten.")
+    return least
