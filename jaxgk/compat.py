@@ -175,6 +175,8 @@ def batch_jaxpr(jaxpr: Closed, axis: Any, dimensions: tuple[int | None, ...]) ->
 
 def has_only_arrays(inputs: Sequence[core.Var], eqns: Sequence[core.JaxprEqn]) -> bool:
     """False if there are refs, tokens or symbolic shapes, which passes do not handle."""
+    if any(isinstance(effect, private_core.InternalMutableArrayEffect) for eqn in eqns for effect in eqn.effects):
+        return False
     avals = {var.aval for var in inputs} | {var.aval for eqn in eqns for var in eqn.outvars}
     return all(isinstance(aval, ShapedArray) and all(isinstance(n, Integral) for n in aval.shape) for aval in avals)
 

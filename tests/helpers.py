@@ -10,6 +10,7 @@ import numpy as np
 import jaxgk
 from jaxgk.backends.cpu import host
 from jaxgk.graph.program import Program, evaluate, nested
+from jaxgk.passes.memory import strategies
 from jaxgk.planning.targets import TARGETS
 
 
@@ -103,3 +104,12 @@ def runnable_hosts():
 def machine(target="cpu", **changes):
     """A context in which a target has other constants, so that small programs take the paths of large ones."""
     return mock.patch.dict(TARGETS, {target: TARGETS[target].replace(**changes)})
+
+
+def temporaries(jitted, *args):
+    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def only(strategy):
+    """A context in which any `memory_limit` gets one strategy."""
+    return mock.patch.object(strategies, "rounds", lambda _: [[strategy]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
@@ -201,9 +202,12 @@ def call(jaxpr: Any, *args: Any) -> list[Any]:
     return primitives.closed_call_p.bind(*args, **primitives.closed_call_p.get_bind_params({"call_jaxpr": jaxpr}))
 
 
-def allowing_types(avals: Iterable[Any]) -> Any:
-    """A context in which JAX does not narrow them, as a program of 32-bit types may have a section in 64."""
-    return jax.enable_x64(jax.config.jax_enable_x64 or any(aval.dtype in _WIDE_TYPES for aval in avals))
+@contextlib.contextmanager
+def allowing_types(avals: Iterable[Any]) -> Iterator[None]:
+    """For tracing our own functions, whatever the user's rules of promotion. A 32-bit program may have wider parts."""
+    is_wide = jax.config.jax_enable_x64 or any(aval.dtype in _WIDE_TYPES for aval in avals)
+    with jax.enable_x64(is_wide), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def trace(function: Callable[..., Any], avals: Iterable[Any], results: Iterable[Any] = ()) -> Program:

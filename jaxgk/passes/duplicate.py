@@ -32,9 +32,11 @@ class _Numbering:
         self._known: dict[Hashable, int] = {}
 
     def _origin(self, eqn: JaxprEqn, values: dict[Var, Hashable]) -> int:
-        if self._context.refusal(eqn):
+        if self._context.refusal(eqn) or not is_repeatable(eqn):
             return next(self._counter)
-        return self._known.setdefault(fingerprint(eqn, values.__getitem__), next(self._counter))
+        return self._known.setdefault(
+            (fingerprint(eqn, values.__getitem__), origins.is_written_out(eqn)), next(self._counter)
+        )
 
     def _of_body(self, body: Program, holder: JaxprEqn, values: dict[Var, Hashable]) -> Program:
         if not compat.has_only_arrays(body.inputs, body.eqns):
@@ -50,12 +52,13 @@ class _Numbering:
         short = materialize.worth_writing_out([eqn for eqn in program.eqns if not self._context.refusal(eqn)])
         eqns = []
         for eqn in program.eqns:
+            eqn = origins.stamped(eqn, is_written_out=not short.isdisjoint(eqn.outvars))
             number = self._origin(eqn, values)
             values.update({var: (number, place) for place, var in enumerate(eqn.outvars)})
             # A scalar that the user wrote twice is not worth a kernel in a loop that has none.
             is_array = any(size(var) > 1 for var in eqn.outvars)
             origin = number if is_array else next(self._counter)
-            eqns.append(origins.stamped(eqn, origin=origin, is_written_out=not short.isdisjoint(eqn.outvars)))
+            eqns.append(origins.stamped(eqn, origin=origin))
         return map_bodies(program.with_eqns(eqns), lambda body, holder: self._of_body(body, holder, values))
 
 

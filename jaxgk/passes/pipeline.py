@@ -62,7 +62,7 @@ CANONICAL: tuple[Pass, ...] = (
     _then_simplify(widen),
     identify,
 )
-FUSING: tuple[Pass, ...] = (hoist, sink, cluster, split, recompute, multiply)
+FUSING: tuple[Pass, ...] = (_then_simplify(hoist), sink, cluster, split, recompute, multiply)
 FINISHING: tuple[Pass, ...] = (tile, reconcile, atomics, clears, scan_outputs, in_place)
 _OF_WHOLE_PROGRAMS = (identify, reconcile)  # the others see one body at a time
 

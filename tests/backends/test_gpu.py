@@ -190,3 +190,15 @@ devices.compile_for_h100(function, spec(2**20, 64), spec(2**20, dtype="int32"))
         assert re.search(r"ld\.global(\.nc)?\.(v4\.[bf]32|v2\.b64)", ptx)
         assert "red.relaxed.gpu.global.add.v4.f32" in ptx
         assert "atom.cas" not in ptx
+
+
+@pytest.mark.parametrize("how", ["max", "min"])
+@pytest.mark.parametrize("bins", [4, 9000])
+def test_scatter_keeps_a_nan_of_either_sign_in_its_operand(how, bins):
+    base, ids, values = whole(bins), np.arange(20_000) % bins, whole(20_000, seed=1)
+    base[:2] = np.nan, -np.nan
+    got, kernels = interpreted(lambda _, base, ids, values: getattr(base.at[ids], how)(values), [base, ids, values])
+    with np.errstate(invalid="ignore"):
+        {"max": np.maximum, "min": np.minimum}[how].at(base, ids, values)
+    assert kernels
+    np.testing.assert_array_equal(got, base)

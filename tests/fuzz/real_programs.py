@@ -85,6 +85,7 @@ class Builder:
     def source(self):
         (n, m), k = self.shape, self.pick([2, 3, 8, 24, 70])
         kind = self.pick(["outer", "distance", "product", "array"])
+        self.is_repeatable = len(self.steps) == 0 and (kind in ("outer", "array") or k <= 3)  # by the user, in a body
         if kind == "array":
             x = self.floats(n, m, specials=(0.0, -0.0, np.nan, np.inf, -np.inf))
             self.steps.append(lambda args, _: jnp.tanh(x(args)))
@@ -197,7 +198,7 @@ class Builder:
         """Every row has an element that equals its extremum, wherever each is computed."""
         a, axis, find = self.earlier(), self.pick([0, 1, 1]), self.pick(EXTREMA)
         first, second, waits = self.pick(PLACES), self.pick(PLACES), self.rng.random() < 0.4
-        again = self.steps[a] if self.rng.random() < 0.2 and a == 0 else None
+        again = self.steps[a] if self.rng.random() < 0.2 and a == 0 and self.is_repeatable else None
 
         def claim(args, v):
             best = first(lambda: find(v[a], axis), args[0])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxgk
 from jaxgk.backends.cpu import host
 from jaxgk.passes.context import Strategy
-from jaxgk.passes.memory import strategies, tile_loops
+from jaxgk.passes.memory import tile_loops
 from tests import helpers
 from tests.fuzz import whole_programs
 
@@ -82,7 +82,7 @@ def test_tiled_and_checkpointed_results_are_exact():
         function, arguments, expected = whole_programs.build(
             [seed, len(steps)], [*steps, "product", "diamond", "reduce"]
         )
-        with jax.enable_x64(True), mock.patch.object(strategies, "rounds", lambda _: [[strategy]]):
+        with jax.enable_x64(True), helpers.only(strategy):
             with mock.patch.object(tile_loops, "tiled", wraps=tile_loops.tiled) as tiled:
                 lowered = jaxgk.optimize(function, backend="kernels", memory_limit="1TB").lower(*arguments)
             got = lowered.compile()(*arguments)

@@ -9,9 +9,9 @@ from tests.helpers import assert_close, equations, names, normal, rewritten, run
 
 
 def is_atomic(shape, axis, target, dtype="float32"):
-    report = rewritten(
-        lambda xp, x: (x * x).sum(axis, dtype=x.dtype), whole(*shape, dtype=dtype, low=0, high=2), target=target
-    )
+    """By the target's rule alone. A generated kernel also weighs the cost."""
+    x, backend = whole(*shape, dtype=dtype, low=0, high=2), "kernels" if target == "cpu" else "xla"
+    report = rewritten(lambda xp, x: (x * x).sum(axis, dtype=x.dtype), x, target=target, backend=backend)
     (kernel,) = report.kernels
     assert len(equations(report, "clear")) == kernel.atomic
     return kernel.atomic

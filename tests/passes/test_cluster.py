@@ -257,7 +257,7 @@ def test_dump_has_each_pass_and_each_cluster(tmp_path):
         jax.clear_caches()
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["odd.0", "odd.1"]
     folder = tmp_path / "new/odd.0"
-    steps = ["input", *(step.__name__ for step in pipeline.PASSES)]
+    steps = ["input", *(step.__name__ for step in (*pipeline.CANONICAL, *pipeline.FUSING, *pipeline.FINISHING))]
     assert {path.name for path in folder.iterdir()} == {"clusters.txt", *(f"{n}_{s}.txt" for n, s in enumerate(steps))}
     assert re.match(
         r"exp_reduce_sum\n  exp -> float32\[50,50\]  .*test_cluster.py:\d+\n", (folder / "clusters.txt").read_text()

@@ -11,17 +11,13 @@ from benchmarks import memory, reports, workloads
 from jaxgk.graph.program import as_text
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from tests.backends import devices
-from tests.helpers import assert_close, equations, normal, spec, whole, wide
+from tests.helpers import assert_close, equations, normal, spec, temporaries, whole, wide
 
 MIB = 2**20
 
 
 def tile_loops(report):
     return [eqn for eqn in equations(report, "scan") if is_tile_loop(eqn)]
-
-
-def temporaries(jitted, *args):
-    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def planned(function, *args, tolerance=2e-4, **options):

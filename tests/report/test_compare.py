@@ -7,6 +7,7 @@ import pytest
 
 import jaxgk
 from jaxgk.report import agreement, memory, progress
+from jaxgk.report.comparison import Comparison, Measurement
 from tests.helpers import normal, spec
 
 
@@ -78,3 +79,24 @@ def test_limits_must_be_a_list_of_sizes():
         jaxgk.compare(jnp.sin, memory_limits="2GB")
     with pytest.raises(ValueError, match="not 'lots'"):
         jaxgk.compare(jnp.sin, memory_limits=["lots"])
+
+
+def test_both_sides_are_given_donations_and_the_caller_keeps_its_arrays():
+    x = jnp.ones((2048, 2048))
+    optimized = jaxgk.optimize(lambda scale, x: x[::-1] * scale, static_argnums=0, donate_argnames="x")
+    result = jaxgk.compare(optimized)(2.0, x)
+    assert result.agrees and not x.is_deleted()
+    assert 0.9 * x.nbytes < result.jit.peak_bytes < 1.5 * x.nbytes  # the copy that only a donation forces
+
+
+def test_baseline_has_no_kernels_even_if_the_function_calls_an_optimized_one():
+    inner = jaxgk.optimize(lambda x: jnp.sort(x[:, None] * x, 1).sum(0), memory_limit="4MiB")
+    result = jaxgk.compare(lambda x: inner(x) + 1)(normal(2000))
+    assert result.jit.peak_bytes > 2000 * 2000 * 4 * 0.9 > 2 * result.jaxgk.peak_bytes
+
+
+@pytest.mark.parametrize(("system_seconds", "is_noted"), [(0.06, True), (0.02, False)])
+def test_gain_that_is_mostly_the_allocators_is_called_so(system_seconds, is_noted):
+    theirs, ours = Measurement(0.1, 1, 2**28, system_seconds), Measurement(0.02, 1, 0)
+    text = str(Comparison("f", theirs, ours, "resident", 0.0, True, None, []))
+    assert ("allocator" in text, "expect about 2.0x" in text) == (is_noted, is_noted)

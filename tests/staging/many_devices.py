@@ -39,6 +39,15 @@ def explicitly(weights, x, labels):
         return measured(jaxgk.optimize(step), jax.jit(step), args)
 
 
+def under_limits(function, args):
+    """The least limit that a function accepts, and what it takes under that."""
+    try:
+        jaxgk.optimize(function, memory_limit=1).lower(*args)
+    except jaxgk.MemoryLimitError as error:
+        limited = jaxgk.optimize(function, memory_limit=error.least_bytes).lower(*args).compile()
+        return error.least_bytes, limited.memory_analysis().temp_size_in_bytes
+
+
 def main(address=None, process=None):
     if address:
         jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
@@ -61,6 +70,9 @@ def main(address=None, process=None):
     def placed(array, *axes):
         return jax.make_array_from_callback(array.shape, jax.NamedSharding(mesh, jax.P(*axes)), array.__getitem__)
 
+    each_shard = jax.shard_map(
+        lambda x: jnp.tanh(x @ x.T).sum(1), mesh=mesh, out_specs=jax.P("data"), in_specs=jax.P("data")
+    )
     weights = [placed(rng.standard_normal(shape, np.float32) / 6) for shape in ((32, 32), (32, 8000))]
     args = (
         weights,
@@ -72,6 +84,7 @@ def main(address=None, process=None):
     report["explicit"] = explicitly(*args)
     report["shard"] = len(jaxgk.explain(sharded(step))(*args).kernels)
     report["automatic"] = str(jaxgk.explain(lambda x: (x * x).sum(0))(args[1]))
+    report["limits"] = [under_limits(f, args[1:2]) for f in (lambda x: jnp.sort(x * x, 0).sum(1), each_shard)]
     print(json.dumps(report))
 
 

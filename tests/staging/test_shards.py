@@ -25,6 +25,7 @@ def check(process):
         assert form["kernels"] and not form["gathers"]
         assert 4 * form["bytes"][0] < form["bytes"][1]
     assert report["shard"]
+    assert all(0 < taken <= limit < 2**22 for limit, taken in report["limits"])
     assert "Wrap it in jax.shard_map" in report["automatic"]
 
 

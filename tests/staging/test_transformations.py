@@ -1,4 +1,7 @@
+import functools
+import gc
 import itertools
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -97,3 +100,73 @@ def test_recomputed_backward_half_keeps_a_custom_gradient():
 
     args = normal(3000, 16), normal(16, 1000)
     assert_close(jax.grad(jaxgk.optimize(loss))(*args), jax.grad(loss)(*args), 1e-3)
+
+
+def test_refs_of_its_own_are_no_obstacle():
+    def function(x):
+        total = jax.new_ref(x)
+        total[...] += x
+        return total[...]
+
+    assert_close(jaxgk.optimize(function)(X), 2 * X)
+
+
+def test_one_cache_miss_is_explained_once(caplog):
+    inner = jax.jit(lambda x: x * 3)
+    optimized = jaxgk.optimize(lambda x: inner(x) + 1)
+    with jax.explain_cache_misses(True):
+        optimized(X), optimized(X), optimized(X[:2])
+    assert caplog.text.count("TRACING CACHE MISS") == 4  # two for each function
+
+
+def test_optimizing_a_function_again_finds_the_same_executable_and_holds_nothing():
+    traces = []
+
+    def function(x):
+        return traces.append(x.shape) or x * 2
+
+    for _ in range(3):
+        jaxgk.optimize(function)(X)
+    optimized = jaxgk.optimize(function)
+    optimized.clear_cache()
+    optimized(X)
+    assert (len(traces), optimized.__wrapped__) == (2, function)
+    reference = weakref.ref(function)
+    del function, optimized
+    gc.collect()
+    assert reference() is None
+
+
+def test_jvp_is_taken_apart_by_linearize_without_direct_linearization():
+    with jax._src.config.use_direct_linearize(False):
+        lowered = jax.jit(TRANSFORMS["grad"](jaxgk.optimize(function, backend="kernels"))).lower(X)
+    assert native_calls(lowered)
+    assert_close(lowered.compile()(X), TRANSFORMS["grad"](function)(X), 1e-3)
+
+
+def _root(x):
+    return jax.lax.custom_root(lambda y: y - x, x, lambda f, y: y, lambda g, y: y)
+
+
+HIGH_LEVEL = {
+    "interp": lambda x: jnp.interp(x, jnp.sort(x), x),
+    "nonzero": lambda x: jnp.nonzero(x > 0, size=5)[0] * 1.0,
+    "ldexp": lambda x: jnp.ldexp(*jnp.frexp(x)),
+    "choice": lambda x: jax.random.choice(jax.random.key(0), x, (5,), p=jax.nn.softmax(x)),
+    "custom_root": _root,
+}
+BODIES = {
+    "scan": lambda f, x: jax.lax.scan(lambda c, _: (f(c), None), x, length=2)[0],
+    "while": lambda f, x: jax.lax.while_loop(lambda c: c[0] < f(c[1]).size, lambda c: (c[0] + 3, f(c[1])), (0, x))[1],
+    "cond": lambda f, x: jax.lax.cond(x[0] < 9, f, jnp.negative, x),
+    "checkpoint": lambda f, x: jax.grad(lambda x: (jax.checkpoint(f)(x) * x).sum())(x),
+    "optimize": lambda f, x: jax.vmap(jaxgk.optimize(f, fusion_ops_level=0))(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("name", HIGH_LEVEL)
+def test_high_level_primitives_in_any_body(name, body):
+    program = functools.partial(BODIES[body], HIGH_LEVEL[name])
+    assert_close(jaxgk.optimize(program, backend="kernels")(X), jax.jit(program)(X), 1e-4)
+    assert "hi_primitive" not in str(jaxgk.explain(program)(X).jaxpr)

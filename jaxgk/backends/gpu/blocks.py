@@ -101,7 +101,8 @@ class _Grid:
         pitch = whole.size + (copies > 1)
         private = ix.local(f"{whole.name}.private", whole.dtype, copies * pitch)
         self._room -= private.nbytes
-        self.atomic |= {private} if statement.scatters else set()
+        if statement.scatters or not statement.offset.axes.isdisjoint(self.sweep.spans[whole]):
+            self.atomic.add(private)  # any of a block's rows may meet
         (every,), (copy, element) = ix.axes_of([private.size]), ix.axes_of([copies, whole.size])
         self.before += _over_elements(Statement(private, (every,), every, neutral(how, whole.dtype)), set())
         total = ix.load(private, copy * pitch + element)

@@ -70,4 +70,4 @@ def hoist(program: Program, context: Context) -> Program:
     eqns = []
     for eqn in program.eqns:
         eqns += _hoisted(eqn, context) if eqn.primitive.name in ("scan", "while") and not eqn.effects else [eqn]
-    return program.with_eqns(eqns)
+    return program if len(eqns) == len(program.eqns) else program.with_eqns(eqns)

@@ -90,7 +90,7 @@ class _Replay:
         graph, segment = self.graph, bisect.bisect(self.cuts, self.graph.home[source.outvars[0]])
         if not self._ties.get(segment):
             alive = [var for var in self._recent if var in graph.results or _last_read(graph, var) >= number]
-            self._ties[segment] = alive[-MAX_TIES:]
+            self._ties[segment] = alive[-MAX_TIES:] or self._recent[-1:]
         copy = duplicate(source, [self._operand(atom, segment, source) for atom in source.invars])
         self._again.update(pair for pair in zip(source.outvars, copy.outvars, strict=True) if pair[0] in self.dropped)
         self.eqns.append(copy)
