@@ -11,11 +11,16 @@ from jaxgk.graph.program import Program
 from jaxgk.ops.atoms import Atom
 
 
+def _low(jaxpr: Any) -> Program:
+    """JAX leaves the high-level primitives in some calls until it lowers them."""
+    return Program.of(compat.low_level(compat.closed(jaxpr)))
+
+
 def callee(eqn: JaxprEqn) -> Program | None:
     """The body of such a call. A checkpoint that a gradient has gone through does more, as does a jit that shards."""
     name, params = eqn.primitive.name, eqn.params
     if name == "custom_linear_solve":  # its other jaxprs only serve derivatives
-        body, counts = Program.of(params["jaxprs"].solve), params["const_lengths"]
+        body, counts = _low(params["jaxprs"].solve), params["const_lengths"]
         unused = [Var(atom.aval) for atom in eqn.invars[: sum(counts)]]
         first = counts.matvec + counts.vecmat
         inputs = [
@@ -33,7 +38,7 @@ def callee(eqn: JaxprEqn) -> Program | None:
     is_call = name in compat.CALLS or name == "kernel" or (name == "remat2" and not params["differentiated"])
     if not is_call or any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
         return None
-    body = Program.of(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"])
+    body = _low(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"])
     return body if compat.has_only_arrays([*body.constants, *body.inputs], body.eqns) else None
 
 

@@ -2,13 +2,15 @@
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.kernel import Kernel, is_kernel
-from jaxgk.graph.program import Program, bodies, carries
+from jaxgk.graph.program import Program, bodies, carries, producers
+from jaxgk.ops.accumulations import SCATTERS
 from jaxgk.ops.atoms import Atom, nbytes, shape, variables
 from jaxgk.ops.table import RESHAPES
 
@@ -78,11 +80,19 @@ class Buffers:
         return owned
 
 
-def _in_place(eqn: JaxprEqn) -> dict[Var, Atom]:
+def _in_place(eqn: JaxprEqn, computed: Collection[Var | None]) -> dict[Var, Atom]:
     """The results that are in an operand's buffer."""
     if eqn.primitive.name in (*_FREE, "dynamic_update_slice") and eqn.primitive.name != "unfilled":
         return dict(zip(eqn.outvars, eqn.invars, strict=False))
-    return Kernel.of(eqn).aliases if is_kernel(eqn) else {}
+    if not is_kernel(eqn):
+        return {}
+    kernel = Kernel.of(eqn)
+    made = producers(kernel.eqns)
+    # Until they have accumulators, scatters into what the program has computed are taken to be in place.
+    scatters = (made[var] for var in kernel.outputs if made[var].primitive.name in SCATTERS)
+    return {
+        s.outvars[0]: s.invars[0] for s in scatters if any(var in computed for var in variables(s.invars[:1]))
+    } | kernel.aliases
 
 
 def temporaries(program: Program, owned: Owned | None = None) -> list[Temporary]:
@@ -93,7 +103,7 @@ def temporaries(program: Program, owned: Owned | None = None) -> list[Temporary]
     for position, eqn in enumerate(program.eqns):
         for var in variables(eqn.invars):
             last_read[owner.get(var, var)] = position
-        for result, operand in _in_place(eqn).items():
+        for result, operand in _in_place(eqn, spans).items():
             owner[result] = owner.get(operand, operand) if isinstance(operand, Var) else None
         arrays = (var for var in eqn.outvars if var not in owner and isinstance(var.aval, ShapedArray))
         spans.update({var: Temporary(var, eqn, position, position) for var in arrays if eqn.primitive.name != "iota"})

@@ -5,11 +5,11 @@ import enum
 import functools
 from typing import Any
 
-from jaxgk.loops import rows
+from jaxgk.loops import rows, stages
 from jaxgk.loops.expr import Expr, held_as, walk
-from jaxgk.loops.index import Buffer, Index, points
+from jaxgk.loops.index import ZERO, Buffer, Index, points
 from jaxgk.loops.rows import Span
-from jaxgk.loops.statement import Statement, loads
+from jaxgk.loops.statement import Stage, Statement, loads
 
 MAX_TASKS = 64  # on a CPU, whose runtime keeps those of a phase in the bits of one word
 
@@ -55,11 +55,13 @@ class Sweep:
         """Of one row's part of an array, when it is kept on chip."""
         return buffer.size // self.count * max(buffer.dtype.itemsize, 4)
 
-    def is_sole_reader(self, source: Buffer, result: Buffer) -> bool:
-        """Whether each element of an input is read only to make the same element of a result."""
-        readers = [s for s in self.statements if source in s.reads]
-        offsets = {node.args[0] for s in readers for node in s.loads if node.attr == source}
-        return [(s.buffer, s.combine, {s.offset}) for s in readers] == [(result, None, offsets)]
+    @functools.cached_property
+    def _stages(self) -> list[Stage]:
+        return stages.stages([(s, self.spans[s.buffer]) for s in self.statements], self.outputs, ZERO, ZERO)
+
+    def must_hold_back(self, source: Buffer, result: Buffer) -> bool:
+        """Whether a row still reads an input's elements after it has made those of a result."""
+        return stages.is_stored_too_soon(self._stages, source, result)
 
     def can_overwrite(self, source: Buffer, result: Buffer, local_bytes: int) -> bool:
         """Whether a result may have an input's buffer, if a row has `local_bytes` to hold it back in."""
@@ -68,8 +70,9 @@ class Sweep:
             is_shared = sum(s.start == source for s in self.statements) > 1
             return writer.start == source and source not in self.loaded and not is_shared
         strides = [stride for buffer, stride in self.reads if buffer == source]
-        fits = self.is_sole_reader(source, result) or self.local_bytes + self.row_bytes(result) <= local_bytes
-        return fits and self.writes[result] > 0 and strides == [self.writes[result]]
+        if not (self.writes[result] > 0 and strides == [self.writes[result]]):
+            return False
+        return self.local_bytes + self.row_bytes(result) <= local_bytes or not self.must_hold_back(source, result)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -165,6 +165,8 @@ def params_of_piece(eqn: JaxprEqn, axis: Axis, operand_shapes: list[tuple], resu
     name, params = eqn.primitive.name, eqn.params
     if key := {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}.get(name):
         return params | {key: result_shape}
+    if name == "windows":
+        return params | {"counts": result_shape[len(params["slides"]) :]}
     key, dimension = {"slice": "limit_indices"}.get(name, "slice_sizes"), axis.operands[0]
     if key not in params or dimension is None or (name == "gather" and params[key][dimension] == 1):
         return params

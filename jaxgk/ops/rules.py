@@ -80,6 +80,14 @@ def _slice(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
     return [i * stride + start for i, start, stride in zip(at, eqn.params["start_indices"], strides, strict=True)]
 
 
+def _windows(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
+    slides, first, strides = (eqn.params[name] for name in ("slides", "first", "strides"))
+    indices = [i * stride + start for i, start, stride in zip(at[len(slides) :], first, strides, strict=True)]
+    for place, (dimension, _, step) in zip(at, slides, strict=False):
+        indices[dimension] += place * step
+    return indices
+
+
 def _reverse(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
     dims = shape(eqn.invars[0])
     return [dims[d] - 1 - i if d in eqn.params["dimensions"] else i for d, i in enumerate(at)]
@@ -104,6 +112,7 @@ _MAPPINGS: dict[str, Mapping] = {
     "squeeze": _reshape,
     "transpose": lambda eqn, at, _: unpermute(at, eqn.params["permutation"]),
     "slice": _slice,
+    "windows": _windows,
     "rev": _reverse,
     "tile": _tile,
     "split": _split,

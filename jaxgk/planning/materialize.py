@@ -89,7 +89,7 @@ def _repeats(eqn: JaxprEqn, position: int) -> float:
     elif name in ELEMENTWISE and shape(operand) != shape(result):
         places, whole = tuple(range(len(shape(operand)))), shape(result)
     else:
-        return size(result) / size(operand) if name in ("gather", "tile") and position == 0 else 1
+        return size(result) / size(operand) if name in ("gather", "tile", "windows") and position == 0 else 1
     varying = [place for place, extent in zip(places, shape(operand), strict=True) if extent > 1]
     repeats = 1
     for dimension in range(max(varying, default=0)):

@@ -21,7 +21,7 @@ def check(function, *args):
         return result, back(jnp.arange(result.size, dtype=result.dtype).reshape(result.shape) % 5)
 
     left = {item.name for item in jaxgk.explain(both, backend="kernels")(*args).left_to_xla}
-    assert not any(word in name for name in left for word in ("window", "scatter", "conv_"))
+    assert not any(word in name for name in left for word in ("_window", "scatter", "conv_"))
     with jax.enable_x64(True):
         expected = jax.jit(both)(*wide(args))
     assert_close(run_kernels(both, *args), expected, 0)

@@ -156,6 +156,7 @@ HIGH_LEVEL = {
     "custom_root": _root,
 }
 BODIES = {
+    "linear_solve": lambda f, x: jax.lax.custom_linear_solve(lambda v: v, f(x), lambda _, b: b + f(x)),
     "scan": lambda f, x: jax.lax.scan(lambda c, _: (f(c), None), x, length=2)[0],
     "while": lambda f, x: jax.lax.while_loop(lambda c: c[0] < f(c[1]).size, lambda c: (c[0] + 3, f(c[1])), (0, x))[1],
     "cond": lambda f, x: jax.lax.cond(x[0] < 9, f, jnp.negative, x),

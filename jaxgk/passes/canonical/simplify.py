@@ -15,7 +15,7 @@ from jaxgk.loops.index import LANES, SHORT
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, updates_of
 from jaxgk.ops.atoms import Atom, shape, size, variables
 from jaxgk.ops.table import ELEMENTWISE, INDEXED
-from jaxgk.passes.canonical.windows import stacked_slices
+from jaxgk.passes.canonical.windows import as_grid, stacked_slices
 from jaxgk.passes.context import Context
 from jaxgk.planning import materialize
 
@@ -42,8 +42,8 @@ def _only_moves_unit_axes(eqn: JaxprEqn) -> bool:
 class _Simplifier(Inliner):
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self._gathers_slices = context.target.indexes_freely and not (
-            context.no_kernels or context.table_refusal("gather")
+        self._has_windows = context.target.indexes_freely and not (
+            context.no_kernels or context.table_refusal("windows")
         )
         self._made: dict[Var, JaxprEqn] = {}
         self._known: dict[Any, Sequence[Atom]] = {}
@@ -58,7 +58,7 @@ class _Simplifier(Inliner):
             eqn = eqn.replace(invars=[atom for atom in eqn.invars if size(atom)])
             if len(eqn.invars) == 1:
                 return eqn.invars
-        if name in ("concatenate", "stack") and self._gathers_slices and (stacked := self._stacked_slices(eqn)):
+        if name in ("concatenate", "stack") and self._has_windows and (stacked := self._stacked_slices(eqn)):
             return stacked
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
             return eqn.invars
@@ -100,11 +100,10 @@ class _Simplifier(Inliner):
         if len(slices) < len(pieces) or len(kinds) > 1:
             return []
         (source, dims, strides), starts = kinds.pop(), tuple(found.params["start_indices"] for found in slices)
-        if dims != (*shape(result)[:axis], *shape(result)[axis + 1 :]):
+        if dims != (*shape(result)[:axis], *shape(result)[axis + 1 :]) or not (slides := as_grid(starts)):
             return []
-        strides = strides or (1,) * len(dims)
-        spans = tuple((count - 1) * stride + 1 for count, stride in zip(dims, strides, strict=True))
-        return self.inline(trace_cached(stacked_slices, (source.aval,), starts, spans, strides, axis), [source], eqn)
+        static = slides, starts[0], strides or (1,) * len(dims), dims, axis
+        return self.inline(trace_cached(stacked_slices, (source.aval,), *static), [source], eqn)
 
     def _unchanged(self, eqn: JaxprEqn) -> list[Atom]:
         """The operand that `x + 0` or `x * 1` is, as it is to XLA. Around an update in a loop, it would be a copy."""

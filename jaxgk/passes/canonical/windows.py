@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgk.graph.windows import windows
 from jaxgk.loops.expr import BOOL, DTYPES, held_as, identity
 from jaxgk.ops.accumulations import REDUCERS
 from jaxgk.ops.atoms import shape, size
@@ -25,22 +26,14 @@ def _padded(x: jax.Array, how: str, padding: Sequence[Ints], dilation: Ints) -> 
     return lax.pad(x, x.dtype.type(identity(how, x.dtype).constant), config) if np.any(config) else x
 
 
-def _at(x: jax.Array, starts: jax.Array, dimensions: Sequence[int], spans: Ints) -> jax.Array:
-    """The slices of size `spans` that begin at each of the `starts`, whose own axes come first."""
-    kept = tuple(range(starts.ndim - 1, starts.ndim - 1 + x.ndim))
-    return lax.gather(x, starts, lax.GatherDimensionNumbers(kept, (), tuple(dimensions)), list(spans), mode="clip")
-
-
 def _taps(x: jax.Array, window: Ints, dilation: Ints, strides: Ints, counts: Ints) -> jax.Array:
     """For each place in the window, the element there of all the windows, of which there are `counts`.
 
     The result has an axis for each dimension of the window that is longer than 1, and then those of `x`.
     """
-    sliding, spans = [d for d in range(x.ndim) if window[d] > 1], (np.subtract(counts, 1) * strides + 1).tolist()
-    sides = [int(window[d]) for d in sliding]
-    starts = [lax.broadcasted_iota(np.int32, sides, n) * int(dilation[d]) for n, d in enumerate(sliding)]
-    taps = _at(x, jnp.stack(starts, -1), sliding, spans) if sliding else x
-    return lax.slice(taps, [0] * taps.ndim, sides + spans, [1] * len(sides) + np.asarray(strides).tolist())
+    sliding = [d for d in range(x.ndim) if window[d] > 1]
+    slides = tuple((d, int(window[d]), int(dilation[d])) for d in sliding)
+    return windows(x, slides, *(tuple(map(int, numbers)) for numbers in ([0] * x.ndim, strides, counts)))
 
 
 def _pool(how: str, counts: Ints, x: jax.Array, **params: Any) -> jax.Array:
@@ -142,10 +135,25 @@ def _is_depthwise_gradient(result: Ints, image: Ints, params: dict[str, Any]) ->
     )
 
 
-def stacked_slices(x: jax.Array, starts: tuple, spans: tuple, strides: tuple, axis: int) -> jax.Array:
-    """Slices of one array that differ only in their `starts`, stacked along a new axis."""
-    slices = _at(x, np.array(starts, np.int32), range(x.ndim), spans)
-    return jnp.moveaxis(lax.slice(slices, [0] * slices.ndim, slices.shape, (1, *strides)), 0, axis)
+def as_grid(starts: Sequence[Sequence[int]]) -> tuple[tuple[int, int, int], ...] | None:
+    """The slides that go through some points in order, if there are any."""
+    points, slides = np.array(starts), list[tuple[int, int, int]]()
+    while len(points) > 1:
+        step = points[1] - points[0]
+        is_off = (points != points[0] + np.arange(len(points))[:, None] * step).any(1)
+        count = int(is_off.argmax()) or len(points)
+        if np.count_nonzero(step) != 1 or len(points) % count:
+            return None
+        if (np.diff(points.reshape(-1, count, len(step)), axis=1) != step).any():
+            return None
+        slides.insert(0, (int(np.flatnonzero(step)[0]), count, int(step.sum())))
+        points = points[::count]
+    return tuple(slides)
+
+
+def stacked_slices(x: jax.Array, slides: tuple, first: tuple, strides: tuple, dims: tuple, axis: int) -> jax.Array:
+    """Slices of one array whose starts make a grid, stacked along a new axis."""
+    return jnp.moveaxis(windows(x, slides, first, strides, dims).reshape(-1, *dims), 0, axis)
 
 
 def _exchanged(result: Ints, image: jax.Array, weights: jax.Array, **params: Any) -> jax.Array:

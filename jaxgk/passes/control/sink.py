@@ -16,9 +16,12 @@ from jaxgk.graph.program import (
     with_constants,
 )
 from jaxgk.ops.atoms import nbytes, variables
+from jaxgk.ops.table import LAZY_IN_XLA, VIEWS
 from jaxgk.passes import duplicate
 from jaxgk.passes.context import Context, log
 from jaxgk.planning import materialize
+
+SHRINK = 8  # times smaller that what a value is computed from has to be
 
 
 def _rebuilt(loop: JaxprEqn, producer: list[JaxprEqn], sunk: Sequence[Var]) -> JaxprEqn:
@@ -46,34 +49,44 @@ def _is_fused_throughout(loop: JaxprEqn, var: Var, context: Context) -> bool:
     return True
 
 
+def _producer(values: list[Var], cheap: dict[Var, JaxprEqn]) -> list[JaxprEqn]:
+    """Back to values that are much smaller."""
+
+    def is_given(var: Var) -> bool:
+        return SHRINK * nbytes(var) <= min(map(nbytes, values)) and cheap[var].primitive.name not in LAZY_IN_XLA
+
+    return needed_for(values, cheap, is_given)
+
+
+def _is_worth_sinking(var: Var, cheap: dict[Var, JaxprEqn], context: Context) -> bool:
+    eqns, target = _producer([var], cheap), context.target
+    is_small = SHRINK * sum(map(nbytes, free_variables(eqns))) <= nbytes(var)
+    return is_small and materialize.efforts(eqns, target)[var].arithmetic <= 2 * target.traffic(nbytes(var))
+
+
 def sink(program: Program, context: Context) -> Program:
     if context.no_kernels or context.options.has_thresholds:
         return program
-    loops = [eqn for eqn in program.eqns if eqn.primitive.name in ("scan", "while")]
-    large = [var for loop in loops for var in variables(loop.invars) if nbytes(var) > 2 * context.target.cache_bytes]
-    if not large:
-        return program
     cheap = producers(eqn for eqn in program.eqns if not context.refusal(eqn) and duplicate.is_repeatable(eqn))
-    readers, results, sunk = users(program.eqns), set(variables(program.outputs)), set()
+    views = {var: eqn for var, eqn in cheap.items() if eqn.primitive.name in VIEWS}
+    readers, results = users(program.eqns), set(variables(program.outputs))
 
-    def producer(values: list[Var]) -> list[JaxprEqn]:
-        return needed_for(values, cheap, lambda var: 8 * nbytes(var) <= min(map(nbytes, values)) and not _is_view(var))
+    def is_spared(var: Var) -> bool:
+        is_unstored = var not in results and all(_is_fused_throughout(eqn, var, context) for eqn in readers[var])
+        return var in cheap and is_unstored and _is_worth_sinking(var, cheap, context)
 
-    def _is_view(var: Var) -> bool:
-        return cheap[var].primitive.name in ("broadcast_in_dim", "reshape", "iota")
+    def is_inflated(var: Var) -> bool:
+        sources = free_variables(needed_for([var], views, lambda _: False))
+        return var in views and 2 * sum(map(nbytes, sources)) <= nbytes(var)
 
-    for var in dict.fromkeys(large):
-        if var not in cheap or var in results or not all(_is_fused_throughout(e, var, context) for e in readers[var]):
-            continue
-        eqns = producer([var])
-        is_small = 8 * sum(map(nbytes, free_variables(eqns))) <= nbytes(var)
-        if is_small and materialize.efforts(eqns, context.target)[var].arithmetic <= 2 * context.target.traffic(
-            nbytes(var)
-        ):
-            log.debug("%s is computed inside the loops that read it", var.aval)
-            sunk.add(var)
-    rewritten = []
-    for eqn in program.eqns:
-        values = list(dict.fromkeys(var for var in variables(eqn.invars) if var in sunk))
-        rewritten += [_rebuilt(eqn, producer(values), values) if values else eqn]
-    return program.with_eqns(rewritten).pruned()
+    def changed(loop: JaxprEqn) -> JaxprEqn:
+        for is_wanted, sources in ((is_spared, cheap), (is_inflated, views)):
+            large = (var for var in variables(loop.invars) if nbytes(var) > 2 * context.target.cache_bytes)
+            values = [v for v in dict.fromkeys(large) if _is_fused_throughout(loop, v, context) and is_wanted(v)]
+            if values:
+                log.debug("%s computed inside a loop", [var.aval for var in values])
+                loop = _rebuilt(loop, _producer(values, sources), values)
+        return loop
+
+    eqns = [changed(eqn) if eqn.primitive.name in ("scan", "while") else eqn for eqn in program.eqns]
+    return program if eqns == list(program.eqns) else program.with_eqns(eqns).pruned()

@@ -101,6 +101,17 @@ def _trimmed(graph: Graph, chosen: dict[int, Axis], large: int) -> dict[int, Axi
     return {number: chosen[number] for number in numbers if number in after and number in before}
 
 
+def _without_whole_views(graph: Graph, chosen: dict[int, Axis]) -> dict[int, Axis]:
+    """A view that is needed whole is left out. A loop would store it, and it may be far larger than its operand."""
+    chosen = dict(chosen)
+    for number in sorted(chosen, reverse=True):
+        eqn = graph.eqns[number]
+        uses = ((var, *reader) for var in eqn.outvars for reader in graph.readers.get(var, ()))
+        if eqn.primitive.name in VIEWS and not all(_is_piecewise(graph, chosen, *use) for use in uses):
+            del chosen[number]
+    return chosen
+
+
 def _times(graph: Graph, chosen: dict[int, Axis]) -> list[int]:
     times: list[int] = []
     last_effect = 0
@@ -160,7 +171,7 @@ def spared(graph: Graph, loop: Loop, loops: Sequence[Loop], stored: Collection[V
 def around(
     graph: Graph, chosen: dict[int, Axis], count: int, stored: Collection[Var], large: int, recompute: float
 ) -> Region:
-    chosen = _trimmed(graph, chosen, large)
+    chosen = _trimmed(graph, _without_whole_views(graph, chosen), large)
     while True:
         times = _times(graph, chosen)
         loops = _loops(graph, chosen, times, large, recompute)

@@ -11,7 +11,7 @@ from jaxgk.graph.liveness import Temporary
 from jaxgk.graph.program import Program
 from jaxgk.loops.index import LANES
 from jaxgk.ops.atoms import nbytes, shape
-from jaxgk.ops.table import FUSED_BY_XLA, VIEWS
+from jaxgk.ops.table import FUSED_BY_XLA, PRODUCTS, VIEWS
 from jaxgk.passes.context import Context, log
 from jaxgk.passes.fusion import matmul
 from jaxgk.passes.memory import region as regions
@@ -66,7 +66,8 @@ def _overheads(region: Region, stored: dict[Var, Temporary]) -> _Overheads:
     for loop in region.loops:
         each_step += costs.launch * sum(graph.eqns[n].primitive.name not in VIEWS for n in loop.members)
         for var, dimension in tile_loops.operands(region, loop):
-            each_step += costs.traffic(nbytes(var)) * (dimension is None)
+            is_factor = any(graph.eqns[n].primitive.name in PRODUCTS for n, _ in graph.readers[var])
+            each_step += costs.traffic(nbytes(var)) * (dimension is None) * (1 + is_factor)  # a product packs it
             once += nbytes(var) * (dimension is not None)
         for var in loop.outputs:
             is_sum = region.axes[graph.home[var]].combine not in (None, "scatter")

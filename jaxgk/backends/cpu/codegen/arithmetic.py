@@ -51,12 +51,25 @@ def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
         return b.select(b.binary("fcmp oge" if op == "max" else "fcmp ole", x, y), x, y) if is_winning else better(x, y)
     if known is not None and not math.isnan(known):
         return better(x, y)
+    if b.has_avx512 and max(x.lanes, y.lanes) * x.dtype.itemsize in (0, 16, 32, 64):
+        return _range(b, op, *b.alike(x, y))
     bits = np.dtype(f"i{x.dtype.itemsize}")
     one, other = (b.cast("bitcast", value, bits) for value in (better(x, y), better(y, x)))
     either = b.binary("or", one, other)
     if op == "max":  # the sign is set only if both have it
         either = b.binary("xor", either, b.binary("and", b.binary("xor", one, other), np.iinfo(bits).min))
     return b.cast("bitcast", either, x.dtype)
+
+
+def _range(b: Builder, op: str, x: Value, y: Value) -> Value:
+    """AVX-512 has an instruction that orders zeros. It passes NaN over, so that is selected."""
+    lanes = x.lanes or 16 // x.dtype.itemsize
+    first, second = (v if v.lanes else b.in_first_lane(v, lanes) for v in (x, y))
+    bits, mask = 8 * lanes * x.dtype.itemsize, f"i{max(lanes, 8)} -1"
+    name = f"@llvm.x86.avx512.mask.range.p{'s' if x.dtype == F32 else 'd'}.{bits}"
+    arguments = f"{first}, {second}, i32 {5 if op == 'max' else 4}, {first}, {mask}" + ", i32 4" * (bits == 512)
+    best = b.pure(f"call {first.type} {name}({arguments})", x.dtype, lanes)
+    return b.select(b.binary("fcmp ord", x, y), best if x.lanes else b.lane(best, 0), constant(np.nan, x.dtype))
 
 
 def across_lanes(b: Builder, op: str, x: Value) -> Value:

@@ -70,7 +70,7 @@ def sequence(values: Sequence[int], dtype: np.dtype = I32) -> Value:
 
 class Builder:
     def __init__(self, host: Host) -> None:
-        self.has_avx512, self.is_x86 = host.has("avx512f"), host.is_x86
+        self.has_avx512, self.is_x86 = host.has("avx512dq"), host.is_x86
         self.declarations: set[str] = set()
         self._entry: list[str] = []
         self._lines: list[str] = []
@@ -103,12 +103,15 @@ class Builder:
     def pure(self, instruction: str, dtype: np.dtype, lanes: int) -> Value:
         return Value(self.shared(instruction), dtype, lanes)
 
+    def in_first_lane(self, value: Value, lanes: int) -> Value:
+        return self.pure(f"insertelement {type_name(value.dtype, lanes)} undef, {value}, i64 0", value.dtype, lanes)
+
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes or not lanes:
             return value
         if not value.name.startswith("%"):
             return Value(f"splat ({value})", value.dtype, lanes)
-        first = self.pure(f"insertelement {type_name(value.dtype, lanes)} poison, {value}, i64 0", value.dtype, lanes)
+        first = self.in_first_lane(value, lanes)
         return self.pure(
             f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer", value.dtype, lanes
         )

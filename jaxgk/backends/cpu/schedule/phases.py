@@ -33,7 +33,7 @@ def _block_size(sweep: Sweep, tasks: int, aliases: Sequence[tuple[Buffer, Buffer
             block = max(block, piece // (stride * buffer.dtype.itemsize))
             tasks = min(tasks, max(target.cores, buffer.nbytes // FAR_BYTES // 4))
     share = max(sweep.count // tasks, min(LANES, sweep.count // target.cores), 1)
-    held = sum(sweep.row_bytes(result) for source, result in aliases if not sweep.is_sole_reader(source, result))
+    held = sum(sweep.row_bytes(result) for source, result in aliases if sweep.must_hold_back(source, result))
     block = max(min(block, share, MAX_BLOCK, 2 * target.local_bytes // max(sweep.local_bytes + held, 1)), 1)
     return sweep.count if block == sweep.count else 1 << int(math.log2(block))
 
