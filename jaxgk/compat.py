@@ -4,12 +4,14 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import callback, checkify, mesh, sharding_impls, source_info_util
 from jax._src import core as private_core
 from jax._src.interpreters import ad, batching, mlir, partial_eval, pxla
@@ -217,21 +219,72 @@ def without_refs(function: Callable[..., list], *args: Any) -> list:
     return jax.core.eval_jaxpr(pure.jaxpr, pure.consts, *args)
 
 
-def random_bits(keys: Any, **params: Any) -> Any:
-    """What JAX lowers it to, as with the next two."""
-    prng = importlib.import_module("jax._src.random.prng")
-    params.pop("out_sharding", None)
-    return prng.random_bits_impl_base(keys.dtype._impl, jax.random.key_data(keys), keys.ndim, **params)
+class _Found(BaseException):
+    """Carries a function out of JAX's `lower_fun`."""
+
+
+class _Spy:
+    """Stands in for the context of a lowering rule, as far as the rule's call of `lower_fun`."""
+
+    def __init__(self, avals_in: Sequence[Any], avals_out: Sequence[Any]) -> None:
+        self._avals_in, self.avals_out = avals_in, avals_out
+
+    def replace(self, avals_in: Any = None, avals_out: Any = None) -> "_Spy":
+        return _Spy(avals_in or self._avals_in, avals_out or self.avals_out)
+
+    @property
+    def avals_in(self) -> Sequence[Any]:
+        caller = sys._getframe(1)
+        if caller.f_code is _LOWERED:
+            raise _Found(functools.partial(caller.f_locals["fun"], **caller.f_locals["params"]))
+        return self._avals_in
+
+
+_LOWERED = mlir.lower_fun(abs).__code__
+
+
+def _rule(primitive: core.Primitive, platform: str | None) -> Any:
+    entry = mlir._platform_specific_lowerings.get(platform, {}).get(primitive) or mlir._lowerings.get(primitive)
+    return entry and entry.rule
+
+
+def lowering_function(eqn: core.JaxprEqn, platform: str | None) -> Callable[..., Any] | None:
+    """The function of its operands that an equation is lowered through. Its rule must do nothing else."""
+    spy = _Spy(*([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars)))
+    try:
+        _rule(eqn.primitive, platform)(spy, *[None] * len(eqn.invars), **eqn.params)
+    except _Found as found:
+        return lambda *operands, function=found.args[0], **_: function(*operands)
+    except AttributeError:  # it wants more of its context, and so writes HLO itself
+        return None
+    return None
+
+
+def foreign_lowering(eqn: core.JaxprEqn, target: str) -> Callable[..., Any] | None:
+    """For a primitive from outside JAX whose rule is `lower_fun` of a function, as those of Equinox are."""
+    platforms = ("cuda", "rocm") if target == "gpu" else (target,)
+    rule, *others = {_rule(eqn.primitive, platform) for platform in platforms}
+    if others or getattr(rule, "__code__", None) is not _LOWERED:
+        return None
+    function = inspect.getclosurevars(rule).nonlocals["fun"]
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return None if module.partition(".")[0] in ("jax", "jaxgk") else lowering_function(eqn, platforms[0])
+
+
+def elementwise_lowering(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """For the special functions that JAX itself writes in others."""
+    name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype if eqn.outvars else None
+    if name == "erf_inv" and not getattr(jax.config, "jax_accurate_erf_inv", False):
+        helper = importlib.import_module("jax._src.pallas.utils").erf_inv_lowering_helper
+        return helper if dtype in (np.float32, np.float64) else None
+    is_known = name in ("erf_inv", "log2p1", "exp2m1", "bessel_i0e", "bessel_i1e") or name.endswith("pi")
+    return lowering_function(eqn, "cpu") if is_known and not eqn.effects else None
 
 
 def threefry(*words: Any) -> Any:
     return importlib.import_module("jax._src.random.threefry2x32")._threefry2x32_lowering(
         *words, use_rolled_loops=False
     )
-
-
-def erf_inv(x: Any) -> Any:
-    return importlib.import_module("jax._src.pallas.utils").erf_inv_lowering_helper(x)
 
 
 def sparse_expansion(name: str) -> Callable[..., Any] | None:

@@ -4,7 +4,9 @@ import functools
 import itertools
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
 
 from jaxgk import compat
 from jaxgk.backends import xla
@@ -14,7 +16,8 @@ from jaxgk.backends.tpu import call as tpu
 from jaxgk.graph.barriers import unfilled_p
 from jaxgk.graph.kernel import Kernel, is_kernel
 from jaxgk.graph.program import Program, map_bodies, splice, trace
-from jaxgk.ops.atoms import nbytes
+from jaxgk.ops import pairs
+from jaxgk.ops.atoms import nbytes, size
 from jaxgk.options import Options
 from jaxgk.planning.targets import TARGETS
 
@@ -25,9 +28,26 @@ BACKENDS: dict[str, Any] = {"cpu": cpu, "gpu": gpu, "tpu": tpu}
 def _run(kernel: Kernel, options: Options, *args: Any) -> list[Any]:
     assert kernel.plan
     arrays = {kernel.buffers[var]: arg for var, arg in zip(kernel.inputs, args, strict=False) if var in kernel.buffers}
-    types = {kernel.buffers[var]: var.aval for var in kernel.outputs}
+    arrays = {
+        b: jax.random.key_data(x) if pairs.is_key(x.dtype) else jnp.asarray(x)
+        for b, x in (arrays | kernel.constants).items()
+    }
+    types = {kernel.buffers[var]: compat.physical_aval(var.aval) for var in kernel.outputs if size(var)}
     results = BACKENDS[kernel.backend].run(kernel.plan, arrays, types, args[len(kernel.inputs) :], options)
-    return [results[buffer].reshape(aval.shape) for buffer, aval in types.items()]
+
+    def result(var: Var) -> Any:
+        stored = compat.physical_aval(var.aval)
+        value = (
+            results[kernel.buffers[var]].reshape(stored.shape) if size(var) else jnp.zeros(stored.shape, stored.dtype)
+        )
+        return pairs.key_of(value) if pairs.is_key(var.aval.dtype) else value
+
+    return list(map(result, kernel.outputs))
+
+
+def listings(kernel: Kernel) -> dict[str, str]:
+    """The forms that a generated kernel's plan goes through, as text. Pallas's are in the lowered program."""
+    return cpu.listings(kernel.plan) if kernel.plan and BACKENDS[kernel.backend] is cpu else {}
 
 
 class _Expander:

@@ -51,6 +51,8 @@ def _zero(source: Any) -> Any:
 
 
 def _fence(value: Any, zero: Any) -> Any:
+    if value.dtype.kind == "c":
+        return lax.complex(_fence(value.real, zero), _fence(value.imag, zero))
     bits = np.dtype(f"u{value.dtype.itemsize}")
     return lax.bitcast_convert_type(lax.bitcast_convert_type(value, bits) ^ zero.astype(bits), value.dtype)
 

@@ -13,7 +13,16 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgk import compat
 from jaxgk.graph import origins
-from jaxgk.graph.program import Program, evaluate, fingerprint, free_variables, lowering_through, needed_for, producers
+from jaxgk.graph.program import (
+    Program,
+    evaluate,
+    fingerprint,
+    free_variables,
+    lowering_through,
+    needed_for,
+    nested,
+    producers,
+)
 from jaxgk.loops.index import Buffer
 from jaxgk.loops.plan import Plan
 from jaxgk.ops.table import VIEWS
@@ -54,8 +63,10 @@ class Kernel:
     reason: str | None = None  # why it is not a generated kernel
     is_declined: bool = False  # whether XLA is to have its equations as they were, with nothing enforced
     is_product: bool = False  # whether it is one full matrix product or convolution, and not a sweep
+    holds_loops: bool = False  # whether its plan is a whole routine. No pass opens it but to plan it again.
     plan: Plan | None = None  # of a generated kernel. A pass that changes the equations has it planned again.
     buffers: dict[Var, Buffer] = dataclasses.field(default_factory=dict)  # what the plan calls each stored value
+    constants: dict[Buffer, Any] = dataclasses.field(default_factory=dict)  # that its bodies hold
     recomputed: frozenset[Var] = frozenset()  # the values that an earlier kernel computes too
     fenced: frozenset[Var] = frozenset()  # those that XLA must compute as it does their copies, whatever is around
     accumulators: tuple[tuple[Var, Var, Any], ...] = ()  # an operand, the result that it becomes, and its fill
@@ -70,8 +81,15 @@ class Kernel:
         return free_variables(self.eqns)
 
     @property
+    def all_eqns(self) -> Sequence[JaxprEqn]:
+        """With those in the bodies of its loops and branches."""
+        return (
+            [eqn for body in nested(Program([], self.eqns, [])) for eqn in body.eqns] if self.holds_loops else self.eqns
+        )
+
+    @property
     def primitives(self) -> list[str]:
-        return [eqn.primitive.name for eqn in self.eqns]
+        return [eqn.primitive.name for eqn in self.all_eqns]
 
     @property
     def variables(self) -> list[Var]:
@@ -129,6 +147,7 @@ class Kernel:
     def equation(self) -> JaxprEqn:
         inputs, names = [*self.inputs, *self.after], list(dict.fromkeys(self.primitives))
         names = [name for name in names if name not in VIEWS and name != "dynamic_slice"] or names
+        names.sort(key=lambda name: name not in ("scan", "while"))
         name = "_".join(names if len(names) <= 5 else [*names[:2], "etc", *names[-2:]]).replace("-", "_")
         aliases = tuple((inputs.index(operand), self.outputs.index(result)) for operand, result, _ in self.accumulators)
         params = {"jaxpr": compat.make_jaxpr({}, inputs, self.outputs, self.eqns), "name": name, "plan": _Opened(self)}
@@ -158,6 +177,11 @@ def is_kernel(eqn: JaxprEqn) -> bool:
     return eqn.primitive is kernel_p
 
 
+def is_straight(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a kernel with no loops."""
+    return is_kernel(eqn) and not Kernel.of(eqn).holds_loops
+
+
 def contents(eqn: JaxprEqn) -> Sequence[JaxprEqn]:
     """The equations inside a kernel, or else the equation itself."""
     return Kernel.of(eqn).eqns if is_kernel(eqn) else [eqn]
@@ -180,7 +204,7 @@ def pruned(program: Program) -> Program:
     """Without dead equations, and without the dead results of kernels."""
 
     def narrow(eqn: JaxprEqn, live: set[Var]) -> JaxprEqn:
-        if not is_kernel(eqn) or live.issuperset(eqn.outvars):
+        if not is_straight(eqn) or live.issuperset(eqn.outvars):
             return eqn
         return Kernel.of(eqn).only([var for var in eqn.outvars if var in live]).equation()
 

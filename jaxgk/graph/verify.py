@@ -7,9 +7,10 @@ from jax.extend import core
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph import origins
-from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.kernel import Kernel, is_kernel
 from jaxgk.graph.program import Program, nested
 from jaxgk.graph.selections import Selections
+from jaxgk.loops import tree
 from jaxgk.loops.expr import TRUE, Expr, walk
 from jaxgk.loops.index import SHORT, Buffer, Index
 from jaxgk.loops.plan import Plan, Product, Sweep
@@ -32,8 +33,10 @@ def _is_inside(buffer: Buffer, offset: Index) -> bool:
 
 def _accesses(plan: Plan, name: str) -> None:
     body = plan.body
-    writes = body.stores if isinstance(body, Product) else body.statements
-    factors: list[Expr] = [body.left, body.right] if isinstance(body, Product) else []
+    leaves = list(tree.nodes(body.body)) if isinstance(body, tree.Routine) else [plan]
+    writes = [statement for leaf in leaves for statement in tree.statements(leaf)]
+    products = [leaf.body for leaf in leaves if isinstance(leaf, Plan) and isinstance(leaf.body, Product)]
+    factors: list[Expr] = [factor for product in products for factor in (product.left, product.right)]
     for node in (node for node in walk([*factors, *roots(writes)]) if node.op == "load"):
         _require(
             node.args[1] is not TRUE or _is_inside(node.attr, node.args[0]), "loads are in bounds or guarded", name
@@ -59,7 +62,7 @@ def _kernel(eqn: JaxprEqn) -> None:
     _require(not any(inner.effects for inner in kernel.eqns), "kernels hold no effects", name)
     _require((kernel.plan is None) == (kernel.backend == "xla"), "exactly the generated kernels have a plan", name)
     if kernel.plan:
-        given = {kernel.buffers.get(var) for var in kernel.inputs}
+        given = {*kernel.constants, *map(kernel.buffers.get, kernel.inputs)}
         _require(given.issuperset(kernel.plan.inputs), "a plan reads its kernel's operands alone", name)
         _accesses(kernel.plan, name)
         _accumulators(kernel, kernel.plan, name)
@@ -80,7 +83,7 @@ def _has_fixed_order(eqn: JaxprEqn) -> bool:
 
 def _computations(program: Program) -> Iterator[tuple[JaxprEqn, Kernel | None]]:
     for outer in (eqn for body in nested(program) for eqn in body.eqns):
-        for eqn in contents(outer):
+        for eqn in Kernel.of(outer).all_eqns if is_kernel(outer) else [outer]:
             if origins.origin(eqn) is not None and table.rounds(eqn):
                 yield eqn, Kernel.of(outer) if is_kernel(outer) else None
 

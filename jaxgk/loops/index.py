@@ -198,7 +198,7 @@ def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     return (offset if shape[0] > 1 else ZERO, *reversed(indices)) if shape else ()
 
 
-def as_index(value: Expr, depth: int = 8) -> Index | None:
+def as_index(value: Expr, depth: int = 12) -> Index | None:
     """An integer that is an affine function of the loops' axes, as one made of `arange`s is."""
     if value.dtype.kind not in "iu" or not depth:
         return None
@@ -219,6 +219,11 @@ def as_index(value: Expr, depth: int = 8) -> Index | None:
     return index if np.iinfo(value.dtype).min <= index.low and index.high <= np.iinfo(value.dtype).max else None
 
 
+def bounded(value: Expr, extent: int) -> Index:
+    """An integer from the data that is known to lie in `range(extent)`."""
+    return Index.make("data", I64, (value,), int(extent)) if extent > 1 else ZERO
+
+
 def clamped(value: Expr, high: int) -> tuple[Index, Expr]:
     """An integer from the data, forced into `0..high`, and whether it was there already."""
     if value.op == "const":
@@ -226,7 +231,7 @@ def clamped(value: Expr, high: int) -> tuple[Index, Expr]:
     if (known := as_index(value)) and known.low >= 0 and known.high <= high:
         return known, TRUE
     inside = apply("min", apply("max", value, 0), min(high, np.iinfo(value.dtype).max))
-    return Index.make("data", I64, (inside,), int(high) + 1) if high else ZERO, inside.eq(value)
+    return bounded(inside, high + 1), inside.eq(value)
 
 
 class _OfIndex(Expr):

@@ -8,9 +8,11 @@ from jaxgk.loops import index as ix
 from jaxgk.loops import rows
 from jaxgk.loops.expr import FALSE, Expr, substitute, walk
 from jaxgk.loops.index import LANES, SHORT, Index, points
-from jaxgk.loops.statement import Statement, replaced
+from jaxgk.loops.statement import Statement, replaced, transform
+from jaxgk.loops.statement import roots as statement_roots
 
 MAX_COPIES = 2 * LANES  # of a statement whose short axes are written out
+MAX_NODES = 1000  # in all of them
 
 
 def _divisions(expressions: list[Expr]) -> int:
@@ -37,22 +39,23 @@ def over_one_row_joined(statement: Statement, span: rows.Span, lanes: int | None
     return dataclasses.replace(statement, axes=axes, offset=offset, value=value, guard=guard)
 
 
-def picking_axis(statement: Statement) -> Index | None:
-    """An axis along which each point takes another piece of a stack. Written out, a copy has that piece alone."""
+def picking_axes(statement: Statement) -> frozenset[Index]:
+    """The axes along which each point takes another piece of a stack. Written out, a copy has that piece alone."""
     tests = Counter(node.axes for node in statement.nodes if node.op == "within" and node.attr == 1)
-    picking = (axis for axis in statement.axes if 2 * tests[axis.axes] >= axis.extent)
-    return max(picking, key=lambda axis: axis.extent, default=None)
+    picking = (axes for axes, count in tests.items() if axes <= set(statement.axes) and 2 * count >= points(axes))
+    return max(picking, key=points, default=frozenset())
 
 
-def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
-    """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
-    statement = over_one_row_joined(statement, span, LANES)
-    picking = picking_axis(statement)
-    short = [picking] if picking else []
-    for axis in reversed(statement.axes):
-        if axis is not picking and axis.extent <= SHORT and points([axis, *short]) <= MAX_COPIES:
-            short.append(axis)
-    short.sort(key=statement.axes.index)
+def _short_axes(statement: Statement, most_copies: int) -> list[Index]:
+    short = set(picking_axes(statement))
+    for axis in sorted(statement.axes, key=lambda axis: (axis.extent, -statement.axes.index(axis))):
+        if axis.extent <= SHORT and points({axis, *short}) <= most_copies:
+            short.add(axis)
+    return [axis for axis in statement.axes if axis in short]
+
+
+def _copies(statement: Statement, short: list[Index]) -> list[Statement]:
+    """One for each point of the `short` axes. The others are named by their extents, so that loops can be shared."""
     seen: Counter[int] = Counter()
     names = {}
     for axis in statement.axes:
@@ -63,3 +66,22 @@ def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
     for point in itertools.product(*(range(axis.extent) for axis in short)):
         copies += replaced([statement], names | dict(zip(short, map(ix.fixed, point), strict=True)))
     return [copy for copy in copies if copy.guard is not FALSE]
+
+
+def over_one_row(statement: Statement, span: rows.Span) -> list[Statement]:
+    """The statement in terms of the row axis and of its remaining axes, of which the short are written out."""
+    statement = over_one_row_joined(statement, span, LANES)
+    return _copies(statement, _short_axes(statement, MAX_COPIES))
+
+
+def written_out(statement: Statement) -> list[Statement]:
+    """A whole statement with its short axes written out, and as few others as can be."""
+    if not statement.axes:
+        return [statement] if statement.guard is not FALSE else []
+    most = min(MAX_COPIES, max(MAX_NODES // len(statement.nodes), 2))
+    copies = _copies(statement, _short_axes(statement, most))
+    if not copies or len(copies[0].axes) < 2:
+        return copies
+    axes, roots = joined(copies[0].axes, statement_roots(copies), LANES)
+    copies = [copy.replace(axes=axes) for copy in transform(copies, lambda _: roots)]
+    return [renamed for copy in copies for renamed in _copies(copy, [])]

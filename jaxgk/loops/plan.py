@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from jaxgk.loops import rows, stages
-from jaxgk.loops.expr import Expr, held_as, walk
+from jaxgk.loops.expr import TRUE, Expr, held_as, walk
 from jaxgk.loops.index import ZERO, Buffer, Index, points
 from jaxgk.loops.rows import Span
 from jaxgk.loops.statement import Stage, Statement, loads
@@ -68,7 +68,9 @@ class Sweep:
         (writer,) = (s for s in self.statements if s.buffer == result)
         if writer.start is not None:
             is_shared = sum(s.start == source for s in self.statements) > 1
-            return writer.start == source and source not in self.loaded and not is_shared
+            reads = {(s.buffer, node.args[0]) for s in self.statements for node in s.loads if node.attr == source}
+            own = {(result, writer.offset)} if writer.unique and writer.guard is TRUE else set()
+            return writer.start == source and reads <= own and not is_shared
         strides = [stride for buffer, stride in self.reads if buffer == source]
         if not (self.writes[result] > 0 and strides == [self.writes[result]]):
             return False
@@ -112,7 +114,7 @@ class Product:
 class Plan:
     """`split` and `recompute` write the body. Until `atomics` gives it a `merge`, a body that collides is one task."""
 
-    body: Any  # a Sweep or a Product
+    body: Any  # a Sweep, a Product, or the Routine of a kernel with loops and branches
     tasks: int = 1  # at most. Those of a product share its terms.
     merge: Merge | None = None
     cleared: tuple[tuple[Buffer, Buffer], ...] = ()  # operands that hold a result's start. The kernel fills the rest.
@@ -146,4 +148,6 @@ class Plan:
     def scratch_bytes(self) -> int:
         if isinstance(self.body, Product):
             return self.tasks * self.body.outputs[0].size * self.body.total.dtype.itemsize if self.merge else 0
+        if not isinstance(self.body, Sweep):
+            return self.body.scratch_bytes
         return sum(self.copies(s) * s.buffer.size * s.accumulator.itemsize for s in self.body.statements)

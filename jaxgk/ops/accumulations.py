@@ -1,5 +1,6 @@
 """The index rules of primitives in which many terms meet in one element: reductions, products and scatters."""
 
+import functools
 import math
 from collections.abc import Generator
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from jax.extend.core import JaxprEqn
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import HALVES, I32, TRUE, U32, U64, Expr, bitcast, combine, convert, held_as, select
 from jaxgk.loops.statement import finished
-from jaxgk.ops import rules
+from jaxgk.ops import complex as complex_
+from jaxgk.ops import pairs, rules
 from jaxgk.ops.atoms import shape, size
 from jaxgk.ops.rules import Indices, Read
 
@@ -88,11 +90,13 @@ def _ranking_key(value: Expr, position: ix.Index, largest: bool) -> Expr:
 
 
 def term(eqn: JaxprEqn, space: Domain, at: Indices) -> Generator[Read, Expr, Expr]:
-    """What one point of the domain adds to a reduction."""
+    """What one point of the domain adds to a reduction. For a complex one, a last index says to which part."""
     values = []
     for operand, places in zip(eqn.invars, space.operands, strict=True):
-        values.append((yield Read(operand, tuple(at[place] for place in places))))
+        values.append((yield from rules.whole(Read(operand, tuple(at[place] for place in places)))))
     name = eqn.primitive.name
+    if pairs.is_complex(eqn.outvars[0].aval.dtype):
+        return pairs.picked(at[-1], *functools.reduce(complex_.multiply, values))
     if name in ARG_REDUCTIONS:
         return _ranking_key(values[0], at[space.reduced[0]], name == "argmax")
     if name == "dot_general":
@@ -103,16 +107,16 @@ def term(eqn: JaxprEqn, space: Domain, at: Indices) -> Generator[Read, Expr, Exp
 def reduce_in_place(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     """The rule of a reduction so short that its terms are written out."""
     space, total = domain(eqn), None
-    point = dict(zip(space.kept, at, strict=True))
+    point, part = dict(zip(space.kept, at, strict=False)), at[len(space.kept) :]
     for positions in np.ndindex(*(space.shape[d] for d in space.reduced)):
         point.update(zip(space.reduced, map(ix.fixed, positions), strict=True))
-        value = yield from term(eqn, space, tuple(point[d] for d in range(len(point))))
+        value = yield from term(eqn, space, (*(point[d] for d in range(len(point))), *part))
         total = value if total is None else combine(REDUCTIONS[eqn.primitive.name], total, value)
     assert total is not None
     is_square = value.op == "mul" and value.args[0] is value.args[1]
     if REDUCTIONS[eqn.primitive.name] == "add" and total.dtype.kind == "f" and space.terms > 1 and not is_square:
         total += 0.0  # from which a sum starts, so that it is never -0.0
-    return finished(total, eqn.outvars[0].aval.dtype, eqn.primitive.name in ARG_REDUCTIONS)
+    return finished(total, pairs.part_type(eqn.outvars[0].aval.dtype), eqn.primitive.name in ARG_REDUCTIONS)
 
 
 class Update(NamedTuple):

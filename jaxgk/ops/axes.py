@@ -16,7 +16,8 @@ from jaxgk.ops import accumulations
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
 from jaxgk.ops.atoms import Atom, shape, size
 from jaxgk.ops.elementwise import WITHOUT_EXPRESSION
-from jaxgk.ops.rules import COMPLEX_PARTS, RULES, Read
+from jaxgk.ops.pairs import part_type
+from jaxgk.ops.rules import KEY_VIEWS, RULES, Read
 from jaxgk.ops.table import CUMULATIVE, ELEMENTWISE, PRODUCTS, WINDOWS
 
 Dims = tuple[int | None, ...]
@@ -38,7 +39,7 @@ def _reads(rule: Generator[Read, Expr, Any]) -> tuple[list[Read], Any]:
             reads.append(rule.send(answer))  # type: ignore[arg-type]
         except StopIteration as done:
             return reads, done.value
-        answer = Expr.make("unknown", held_as(reads[-1].operand.aval.dtype))
+        answer = Expr.make("unknown", held_as(part_type(reads[-1].operand.aval.dtype)))
 
 
 def _dimensions(axis: ix.Index, operands: Sequence[Atom], reads: list[Read]) -> Dims | None:
@@ -127,7 +128,7 @@ def _of_convolution(eqn: JaxprEqn) -> Iterator[Axis]:
 def _untouched(eqn: JaxprEqn) -> list[int] | None:
     """The dimensions that an equation maps over, if they are the same for all its arrays."""
     name, params, dims = eqn.primitive.name, eqn.params, range(len(shape(eqn.outvars[0])))
-    if name in ELEMENTWISE or name in WITHOUT_EXPRESSION or name in COMPLEX_PARTS:
+    if name in ELEMENTWISE or name in WITHOUT_EXPRESSION:
         return list(dims) if all(len(shape(atom)) in (0, len(dims)) for atom in eqn.invars) else []
     if name in _ALONG_ONE_DIMENSION or name in ("split", "top_k"):
         return [d for d in dims if d != params.get(_ALONG_ONE_DIMENSION.get(name, "axis"), len(dims) - 1) % len(dims)]
@@ -140,13 +141,19 @@ def _untouched(eqn: JaxprEqn) -> list[int] | None:
 def of(eqn: JaxprEqn) -> list[Axis]:
     name = eqn.primitive.name
     atoms = [*eqn.invars, *eqn.outvars]
-    if eqn.effects or not eqn.outvars or any(0 in shape(a) or not isinstance(a.aval.dtype, np.dtype) for a in atoms):
+    if (
+        eqn.effects
+        or not eqn.outvars
+        or any(0 in shape(a) or not isinstance(part_type(a.aval.dtype), np.dtype) for a in atoms)
+    ):
         return []
     if name == "dynamic_update_slice" and size(eqn.invars[0]) >= 2 * size(eqn.invars[1]):
         return []  # whole, it is done in place; in pieces, all of its operand would be copied
     if (dims := _untouched(eqn)) is not None:
         moving = [[d if shape(atom) and shape(atom)[d] > 1 else None for atom in eqn.invars] for d in dims]
         return [Axis(tuple(operands), (d,) * len(eqn.outvars)) for d, operands in zip(dims, moving, strict=True)]
+    if name in KEY_VIEWS:
+        return [Axis((d,), (d,)) for d in range(min(len(shape(atom)) for atom in atoms))]
     if name == "reshape":
         return list(_of_reshape(eqn)) if eqn.params["dimensions"] is None else []
     if name == "unstack":
@@ -157,7 +164,7 @@ def of(eqn: JaxprEqn) -> list[Axis]:
     if name == "conv_general_dilated":
         return list(_of_convolution(eqn))
     has_rule = name in RULES or name in SCATTERS
-    return list(_from_rule(eqn)) if has_rule and all(atom.aval.dtype in DTYPES for atom in eqn.outvars) else []
+    return list(_from_rule(eqn)) if has_rule and all(part_type(v.aval.dtype) in DTYPES for v in eqn.outvars) else []
 
 
 def params_of_piece(eqn: JaxprEqn, axis: Axis, operand_shapes: list[tuple], result_shape: tuple) -> dict[str, Any]:

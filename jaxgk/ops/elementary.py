@@ -126,7 +126,7 @@ def _tanh(x: Expr) -> Expr:
     return apply("copysign", grown / (grown + 2), x)
 
 
-def _split(x: Expr) -> tuple[Expr, Expr]:
+def split(x: Expr) -> tuple[Expr, Expr]:
     """`f` and `e` such that a positive, normal x is `(1 + f) * 2**e`, with `1 + f` between 0.707 and 1.414."""
     shift = np.finfo(x.dtype).nmant
     exponent = (_bits(x) - _bits(const(math.sqrt(0.5), x.dtype))) >> shift
@@ -139,7 +139,7 @@ def _at_log_limits(x: Expr, value: Expr) -> Expr:
 
 
 def _log(x: Expr, correction: Expr | None = None) -> Expr:
-    f, e = _split(x)
+    f, e = split(x)
     s = f / (f + 2)
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f, which keeps the leading term exact.
     small = s * fma(s * s, _series("log", s * s), -f)
@@ -149,7 +149,7 @@ def _log(x: Expr, correction: Expr | None = None) -> Expr:
 
 
 def _log2(x: Expr) -> Expr:
-    f, e = _split(x)
+    f, e = split(x)
     return _at_log_limits(x, fma(_log(f + 1), 1 / math.log(2), e))
 
 
@@ -170,7 +170,7 @@ def _exact_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
 
 def _long_log(x: Expr) -> tuple[Expr, Expr]:
     """log(x) as the sum of two floats: a power multiplies its error by the size of the result's exponent."""
-    f, e = _split(x)
+    f, e = split(x)
     denominator, denominator_low = _exact_sum(const(2, x.dtype), f)
     s = f / denominator
     s_low = fma(-s, denominator_low, fma(-s, denominator, f)) / denominator
@@ -329,6 +329,18 @@ def _logistic(x: Expr) -> Expr:
     return select(x < 0, small, 1) / (small + 1)
 
 
+def _threefry(word: int, first_key: Expr, second_key: Expr, x: Expr, y: Expr) -> Expr:
+    """A word of Threefry-2x32 with 20 rounds (Salmon and others, 2011)."""
+    keys = first_key, second_key, first_key ^ second_key ^ 0x1BD11BDA
+    x, y = x + keys[0], y + keys[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            x = x + y
+            y = x ^ ((y << turn) | (y >> 32 - turn))
+        x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + group)
+    return y if word else x
+
+
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "exp2": _exp2,
@@ -354,6 +366,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "atanh": _atanh,
     "erfc": _erfc,
     "fmod": _fmod,
+    **{f"threefry{word}": functools.partial(_threefry, word) for word in (0, 1)},
     "rsqrt": lambda x: 1 / apply("sqrt", x),
 }
 

@@ -78,6 +78,16 @@ def _select_n(which: Expr, *cases: Expr) -> Expr:
     return result
 
 
+def ordered_bits(x: Expr) -> Expr:
+    """A signed integer that rises with a float: from NaN with a sign, through both zeros, to NaN without one."""
+    bits = _signed_as(x, "i")
+    return bits ^ ((bits >> 8 * x.dtype.itemsize - 1) & np.iinfo(bits.dtype).max)
+
+
+def _in_total_order(op: str, x: Expr, y: Expr) -> Expr:
+    return apply(op, *(map(ordered_bits, (x, y)) if x.dtype.kind == "f" else (x, y)))
+
+
 def _polynomial(x: Expr, *coefficients: Expr) -> Expr:
     return functools.reduce(lambda total, coefficient: fma(total, x, coefficient), reversed(coefficients))
 
@@ -96,6 +106,7 @@ _WITHOUT_PARAMS: dict[str, Callable[..., Expr]] = {
     "shift_left": functools.partial(_shift, "shl", "u"),
     "shift_right_logical": functools.partial(_shift, "shr", "u"),
     "shift_right_arithmetic": functools.partial(_shift, "shr", "i"),
+    **{f"{name}_to": functools.partial(_in_total_order, name) for name in ("lt", "le", "eq")},
     "gt": operator.gt,
     "ge": operator.ge,
     "not": operator.invert,
@@ -117,7 +128,8 @@ _WITH_PARAMS: dict[str, Callable[..., Expr]] = {
 }
 ELEMENTWISE = frozenset(_WITHOUT_PARAMS | _WITH_PARAMS)
 # Elementwise too, but left to XLA.
-WITHOUT_EXPRESSION = frozenset({"conj", "reduce_precision", "erf_inv", "lgamma", "digamma"})
+WITHOUT_EXPRESSION = frozenset({"reduce_precision", "erf_inv", "lgamma", "digamma"})
+_WITHIN_ONE_ULP = frozenset({"exp", "log", "log1p", "sqrt"})
 _NEVER_ROUND = frozenset(
     {"neg", "abs", "max", "min", "clamp", "sign", "select_n", "floor", "ceil", "round", "convert_element_type"}
 )
@@ -133,7 +145,7 @@ def refusal(eqn: JaxprEqn, dtypes: list[np.dtype]) -> str | None:
     if name == "mul" and len(set(dtypes)) > 1:
         return "multiplies in another type than its operands'"
     accuracy = eqn.params.get("accuracy")
-    if accuracy is not None and not (accuracy == lax.AccuracyMode.HIGHEST and name == "exp"):  # which is within 1 ulp
+    if accuracy is not None and not (accuracy == lax.AccuracyMode.HIGHEST and name in _WITHIN_ONE_ULP):
         return "asks for a particular accuracy"
     return None
 

@@ -8,19 +8,22 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxgk.loops import index as ix
-from jaxgk.loops.expr import BOOL, DTYPES, FALSE, TRUE, Expr, const, select
+from jaxgk.loops.expr import BOOL, DTYPES, FALSE, TRUE, U32, Expr, const, select
 from jaxgk.loops.index import ZERO, Index
-from jaxgk.ops import elementwise
-from jaxgk.ops.atoms import Atom, shape, variables
+from jaxgk.ops import complex as complex_
+from jaxgk.ops import elementwise, pairs
+from jaxgk.ops.atoms import Atom, shape
+from jaxgk.ops.pairs import is_pair
 
 Indices = tuple[Index, ...]
+T = TypeVar("T")
 
 
 class Read(NamedTuple):
@@ -35,22 +38,21 @@ Rule = Callable[[JaxprEqn, Indices, int], Generator[Read, Expr, Expr]]
 Mapping = Callable[[JaxprEqn, Indices, int], Sequence[Index]]
 
 
-def _operands(eqn: JaxprEqn, at: Indices) -> Generator[Read, Expr, list[Expr]]:
-    operands, full = [], shape(eqn.outvars[0])
-    for operand in eqn.invars:
-        dims = shape(operand)
-        indices = at if dims == full else tuple(ZERO if n == 1 else i for i, n in zip(at, dims, strict=False))
-        operands.append((yield Read(operand, indices)))
-    return operands
+def _aligned(eqn: JaxprEqn, at: Indices) -> list[Read]:
+    """The elements of an elementwise equation's operands."""
+    return [Read(a, tuple([i if n > 1 else ZERO for i, n in zip(at, shape(a), strict=False)])) for a in eqn.invars]
 
 
 def _elementwise(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
-    return elementwise.element(eqn, (yield from _operands(eqn, at)), eqn.outvars[0].aval.dtype)
+    operands = []
+    for read in _aligned(eqn, at):
+        operands.append((yield read))
+    return elementwise.element(eqn, operands, eqn.outvars[0].aval.dtype)
 
 
 def _broadcast(eqn: JaxprEqn, at: Indices, _: int) -> list[Index]:
-    pairs = zip(eqn.params["broadcast_dimensions"], shape(eqn.invars[0]), strict=True)
-    return [ZERO if extent == 1 else at[dimension] for dimension, extent in pairs]
+    sources = zip(eqn.params["broadcast_dimensions"], shape(eqn.invars[0]), strict=True)
+    return [ZERO if extent == 1 else at[dimension] for dimension, extent in sources]
 
 
 def unpermute(at: Sequence[Index], permutation: Sequence[int]) -> list[Index]:
@@ -159,7 +161,7 @@ def _concatenate(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Ex
             piece = yield Read(operand, indices, inside)
             value = piece if value is None else select(inside, piece, value)
         start += extent
-    return value or const(0, eqn.outvars[0].aval.dtype)
+    return value or const(0, pairs.part_type(eqn.outvars[0].aval.dtype))
 
 
 def window_start(starts: Sequence[Atom], outer: Atom, window: Atom) -> Generator[Read, Expr, list[Index]]:
@@ -205,38 +207,67 @@ def locate(
     return tuple(indices), in_range
 
 
+def _fill(gather: JaxprEqn) -> Any:
+    dtype = gather.outvars[0].aval.dtype
+    return np.iinfo(U32).max if pairs.is_key(dtype) else np.asarray(gather.params["fill_value"]).astype(dtype)
+
+
 def _gather(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     (operand, starts), (result,) = eqn.invars, eqn.outvars
     indices, in_range = yield from locate(Windows(*eqn.params["dimension_numbers"]), operand, starts, result, at)
     value = yield Read(operand, indices)
     if eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return value
-    return select(
-        in_range, value, const(np.asarray(eqn.params["fill_value"]).astype(result.aval.dtype), result.aval.dtype)
-    )
+    return select(in_range, value, (yield Read(Literal(_fill(eqn), result.aval.update(shape=())), ())))
 
 
-def stored_shape(atom: Atom) -> tuple[int, ...]:
-    """A complex array is stored, and indexed, as a real one with a last dimension of two."""
-    return (*shape(atom), 2) if atom.aval.dtype.kind == "c" else shape(atom)
+def _same(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
+    return (yield Read(eqn.invars[0], at))
 
 
-def _part(side: int, eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
-    return (yield Read(eqn.invars[0], (*at, ix.fixed(side))))
+def on_part(rule: Generator[Read, Expr, T], part: Index) -> Generator[Read, Expr, T]:
+    """A rule that treats both parts of a pair alike, for one of them."""
+    answer: Any = None
+    while True:
+        try:
+            read = rule.send(answer)
+        except StopIteration as done:
+            return done.value
+        answer = yield read._replace(indices=(*read.indices, part)) if is_pair(read.operand.aval.dtype) else read
 
 
-def _complex(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
-    real, imaginary = yield from _operands(eqn, at[:-1])
-    return select(ix.within(at[-1], 1), real, imaginary)
+def whole(read: Read) -> Generator[Read, Expr, Any]:
+    """An element, or both parts of a pair."""
+    if not is_pair(read.operand.aval.dtype):
+        return (yield read)
+    first = yield read._replace(indices=(*read.indices, pairs.PARTS[0]))
+    return first, (yield read._replace(indices=(*read.indices, pairs.PARTS[1])))
 
 
-COMPLEX_PARTS: dict[str, Rule] = {
-    "real": functools.partial(_part, 0),
-    "imag": functools.partial(_part, 1),
-    "complex": _complex,
-}
+def _of_complex(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
+    name, operands = eqn.primitive.name, []
+    for read in _aligned(eqn, at):
+        operands.append((yield from whole(read)))
+    is_plain = name in complex_.FORMULAS
+    value = complex_.FORMULAS[name](*operands) if is_plain else complex_.WITH_PARAMS[name](*operands, **eqn.params)
+    return pairs.picked(at[-1], *value) if isinstance(value, tuple) else value
+
+
+def element(eqn: JaxprEqn, at: Indices, result: int) -> Generator[Read, Expr, Expr]:
+    """An equation's rule, at indices of the result's `stored_shape`."""
+    name = eqn.primitive.name
+    if name in ON_COMPLEX and any(is_pair(atom.aval.dtype) for atom in (eqn.invars[0], eqn.outvars[0])):
+        return _of_complex(eqn, at, result)
+    if name not in KEY_VIEWS and is_pair(eqn.outvars[0].aval.dtype):
+        return on_part(RULES[name](eqn, at[:-1], result), at[-1])
+    return RULES[name](eqn, at, result)
+
+
+ON_COMPLEX = frozenset({*complex_.FORMULAS, *complex_.WITH_PARAMS})
+KEY_VIEWS = frozenset({"random_wrap", "random_unwrap"})
 RULES: dict[str, Rule] = {
-    **COMPLEX_PARTS,
+    **dict.fromkeys(ON_COMPLEX, _of_complex),
+    **dict.fromkeys(KEY_VIEWS, _same),
     **dict.fromkeys(elementwise.ELEMENTWISE, _elementwise),
     **{name: functools.partial(_view, mapping) for name, mapping in _MAPPINGS.items()},
     "iota": _iota,
@@ -247,25 +278,51 @@ RULES: dict[str, Rule] = {
     "gather": _gather,
 }
 # Views compute nothing, so they are repeated wherever they are needed.
-VIEWS = frozenset({*_MAPPINGS, "iota"})
+VIEWS = frozenset({*_MAPPINGS, *KEY_VIEWS, "iota"})
+_ON_EITHER_PART = {
+    *(
+        *_MAPPINGS,
+        "pad",
+        "concatenate",
+        "stack",
+        "dynamic_slice",
+        "gather",
+        "select_n",
+        "dynamic_update_slice",
+        "scatter",
+    ),
+    *("add", "add_any", "sub", "neg", "reduce_sum", "scatter-add", "scatter-sub"),
+}
 MAX_PIECES = 8  # each element of a concatenation evaluates every piece, unless the axis is written out
 MAX_STACKED = 256  # as that of a stack is. Its code grows with its pieces, and the time to write it faster.
+
+
+def has_too_many_pieces(eqn: JaxprEqn) -> bool:
+    is_one_each = eqn.primitive.name == "stack" or shape(eqn.outvars[0])[eqn.params["dimension"]] == len(eqn.invars)
+    return len(eqn.invars) > (MAX_STACKED if is_one_each else MAX_PIECES)
+
+
+def _takes_pairs(eqn: JaxprEqn) -> bool:
+    name, types = eqn.primitive.name, {atom.aval.dtype for atom in eqn.invars}
+    if name == "dot_general":
+        return types == {eqn.outvars[0].aval.dtype}
+    if name in ON_COMPLEX:
+        return len(types) == 1 and eqn.params.get("new_dtype") != BOOL
+    return name in _ON_EITHER_PART or name in KEY_VIEWS
 
 
 def refusal(eqn: JaxprEqn) -> str | None:
     """Why an equation whose primitive has a rule cannot use it."""
     name, avals = eqn.primitive.name, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
-        if aval.dtype not in DTYPES and not (name in COMPLEX_PARTS and variables(eqn.invars)):
+        if aval.dtype not in DTYPES and not (is_pair(aval.dtype) and _takes_pairs(eqn)):
             return f"has elements of type {aval.dtype}"
         if 0 in aval.shape:
             return "has an empty operand or result"
     if name in elementwise.ELEMENTWISE:
         return elementwise.refusal(eqn, [aval.dtype for aval in avals])
-    if name in ("concatenate", "stack"):
-        is_one_each = name == "stack" or shape(eqn.outvars[0])[eqn.params["dimension"]] == len(eqn.invars)
-        if len(eqn.invars) > (most := MAX_STACKED if is_one_each else MAX_PIECES):
-            return f"joins more than {most} pieces"
+    if name in ("concatenate", "stack") and has_too_many_pieces(eqn):
+        return f"joins {len(eqn.invars)} pieces"
     mode: Any = eqn.params.get("mode")
     if mode == lax.GatherScatterMode.ONE_HOT:
         return "indexes in one-hot mode"

@@ -39,13 +39,24 @@ _SELECTIONS = {
 _CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin"}
 _HAVING = {
     Trait.INDEXED: {*rules.RULES, *accumulations.REDUCTIONS, *accumulations.SCATTERS},
-    Trait.ELEMENTWISE: elementwise.ELEMENTWISE,
+    Trait.ELEMENTWISE: {*elementwise.ELEMENTWISE, *rules.ON_COMPLEX},
     Trait.VIEW: rules.VIEWS,
     Trait.RESHAPE: {"reshape", "squeeze"},
     Trait.MOVE: _MOVES,
     Trait.SELECTION: _SELECTIONS,
     Trait.COMPARISON: _COMPARISONS,
-    Trait.EXACT: {*_SELECTIONS, *rules.COMPLEX_PARTS, "iota", "sign", "bitcast_convert_type", "clear", "unfilled"},
+    Trait.EXACT: {
+        *_SELECTIONS,
+        "real",
+        "imag",
+        "complex",
+        "conj",
+        "iota",
+        "sign",
+        "bitcast_convert_type",
+        "clear",
+        "unfilled",
+    },
     Trait.REDUCTION: accumulations.REDUCTIONS,
     Trait.SCATTER: accumulations.SCATTERS,
     Trait.PRODUCT: {"dot_general", "conv_general_dilated"},
@@ -72,6 +83,7 @@ INDEXED, ELEMENTWISE, VIEWS, RESHAPES = map(named, (Trait.INDEXED, Trait.ELEMENT
 MOVES, SELECTIONS, COMPARISONS, EXACT = map(named, (Trait.MOVE, Trait.SELECTION, Trait.COMPARISON, Trait.EXACT))
 PRODUCTS, CUMULATIVE, WINDOWS, PLUMBING = map(named, (Trait.PRODUCT, Trait.CUMULATIVE, Trait.WINDOW, Trait.PLUMBING))
 LAZY_IN_XLA, FUSED_BY_XLA = map(named, (Trait.LAZY_IN_XLA, Trait.FUSED_BY_XLA))
+CONTROL = frozenset({"scan", "while", "cond"})
 ACCUMULATIONS = named(Trait.REDUCTION | Trait.SCATTER)
 
 

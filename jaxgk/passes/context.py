@@ -9,9 +9,8 @@ from jax.extend.core import JaxprEqn
 
 from jaxgk.graph.liveness import Owned
 from jaxgk.loops.plan import Sweep
-from jaxgk.ops import accumulations
+from jaxgk.ops import accumulations, pairs
 from jaxgk.ops.atoms import size
-from jaxgk.ops.rules import COMPLEX_PARTS
 from jaxgk.options import Options
 from jaxgk.planning.targets import USER_DEFINED, Target
 
@@ -37,6 +36,7 @@ class Context:
     owned: Owned = dataclasses.field(default_factory=dict)
     holder: JaxprEqn | None = None  # the equation whose body the program is
     in_loop: bool = False
+    is_enclosed: bool = False  # whether the program is to be all in one kernel, with no help from XLA
     tile_depth: int = 0  # how many tile loops the program is inside
     strategy: Strategy = Strategy()
     plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # by structure, as layers repeat each other
@@ -69,10 +69,16 @@ class Context:
             return "holds a recomputation back until it is needed"
         if name == "collective":
             return "communicates between devices"
-        if name in COMPLEX_PARTS and not self.target.holds_complex:
-            return "has complex elements"
+        for dtype in (atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)):
+            is_held = self.is_enclosed or (
+                pairs.is_complex(dtype) and self.target.holds_complex and not self.no_kernels
+            )
+            if pairs.is_pair(dtype) and not is_held:
+                return f"has elements of type {dtype}"
         if reason := accumulations.refusal(eqn) or self.table_refusal(name):
             return reason
+        if self.is_enclosed:
+            return None
         is_assignment = accumulations.SCATTERS.get(name) == "set" and self.in_loop and not self.tile_depth
         if (
             is_assignment

@@ -99,7 +99,7 @@ def _families(kernels: list[Kernel]) -> tuple[list[list[Kernel]], set[Hashable]]
     """The kernels that are linked by copies of what rounds, and the origins of those copies."""
     homes: defaultdict[Hashable, dict[int, None]] = defaultdict(dict)
     for number, kernel in enumerate(kernels):
-        for eqn in kernel.eqns:
+        for eqn in kernel.all_eqns:
             if origins.origin(eqn) is not None and table.rounds(eqn) and is_repeatable(eqn):
                 homes[origins.origin(eqn)][number] = None
     graph = MergeGraph([()] * len(kernels))

@@ -12,7 +12,6 @@ from jaxgk.graph import verify
 from jaxgk.graph.liveness import Buffers, carried
 from jaxgk.graph.program import Program, map_bodies
 from jaxgk.passes.canonical.algebra import algebra
-from jaxgk.passes.canonical.complex import split_complex
 from jaxgk.passes.canonical.expansions import inline
 from jaxgk.passes.canonical.precision import widen
 from jaxgk.passes.canonical.simplify import simplify
@@ -24,6 +23,7 @@ from jaxgk.passes.duplicate import identify, reconcile
 from jaxgk.passes.fusion.atomics import atomics
 from jaxgk.passes.fusion.clears import clears
 from jaxgk.passes.fusion.cluster import cluster
+from jaxgk.passes.fusion.loops import fuse_loops
 from jaxgk.passes.fusion.matmul import multiply
 from jaxgk.passes.fusion.recompute import recompute
 from jaxgk.passes.fusion.split import split
@@ -58,11 +58,10 @@ CANONICAL: tuple[Pass, ...] = (
     inline,
     algebra,
     simplify,
-    _then_simplify(split_complex),
     _then_simplify(widen),
     identify,
 )
-FUSING: tuple[Pass, ...] = (_then_simplify(hoist), sink, cluster, split, recompute, multiply)
+FUSING: tuple[Pass, ...] = (_then_simplify(hoist), sink, fuse_loops, cluster, split, recompute, multiply)
 FINISHING: tuple[Pass, ...] = (tile, reconcile, atomics, clears, scan_outputs, in_place)
 _OF_WHOLE_PROGRAMS = (identify, reconcile)  # the others see one body at a time
 

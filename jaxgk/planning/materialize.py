@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -14,6 +14,8 @@ from jaxgk.ops import accumulations
 from jaxgk.ops.accumulations import MAX_WRITTEN_OUT, REDUCTIONS, SCATTERS
 from jaxgk.ops.atoms import Atom, nbytes, shape, size, variables
 from jaxgk.ops.elementwise import LIBM
+from jaxgk.ops.pairs import is_complex
+from jaxgk.ops.rules import KEY_VIEWS
 from jaxgk.ops.table import ELEMENTWISE, MOVES, RESHAPES, VIEWS
 from jaxgk.planning import cost
 from jaxgk.planning.cost import CostModel
@@ -43,12 +45,12 @@ class _Demand:
 
 
 def fill_value(atom: Atom, made: dict[Var, JaxprEqn]) -> Literal | None:
-    """The literal that fills an array, if there is one."""
+    """The literal that fills an array, if there is one, and all its stored elements are the same."""
     while not isinstance(atom, Literal):
-        if atom not in made or made[atom].primitive.name not in VIEWS - {"iota"}:
+        if atom not in made or made[atom].primitive.name not in VIEWS - {"iota", *KEY_VIEWS}:
             return None
         atom = made[atom].invars[0]
-    return atom
+    return None if is_complex(atom.aval.dtype) and atom.val != 0 else atom
 
 
 def worth_writing_out(eqns: Sequence[JaxprEqn]) -> set[Var]:
@@ -187,10 +189,10 @@ def is_sparse_update(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in SCATTERS and 2 * size(accumulations.updates_of(eqn)) <= size(eqn.outvars[0])
 
 
-def _read_before_updates(eqns: Sequence[JaxprEqn]) -> set[Var]:
+def _read_before_updates(eqns: Sequence[JaxprEqn], updated: Collection[Var]) -> set[Var]:
     """The small parts that are read of an array that is also updated. Once they are stored, it can be overwritten."""
     whole = {var: size(var) for eqn in eqns if is_sparse_update(eqn) for var in variables(eqn.invars[:1])}
-    parts = set()
+    whole, parts = whole | {var: size(var) for var in updated}, set()
     for eqn in eqns if whole else ():
         for source in variables(eqn.invars[:1]):
             if source in whole and eqn.primitive.name in MOVES:
@@ -201,9 +203,18 @@ def _read_before_updates(eqns: Sequence[JaxprEqn]) -> set[Var]:
     return parts
 
 
-def choose(eqns: Sequence[JaxprEqn], outputs: Sequence[Var], recompute: Recompute, costs: CostModel) -> set[Var]:
-    """The values to store. They include each one that would be computed twice and may not be."""
-    made, stored = producers(eqns), {*outputs, *_read_before_updates(eqns)}
+def choose(
+    eqns: Sequence[JaxprEqn],
+    outputs: Collection[Var],
+    recompute: Recompute,
+    costs: CostModel,
+    updated: Collection[Var] = (),
+) -> set[Var]:
+    """The values to store. They include each one that would be computed twice and may not be.
+
+    Something else overwrites the `updated` ones.
+    """
+    made, stored = producers(eqns), {*outputs, *_read_before_updates(eqns, updated)}
     for eqn in filter(is_accumulated, eqns):
         stored.add(eqn.outvars[0])
         if eqn.primitive.name in SCATTERS and fill_value(eqn.invars[0], made) is None and eqn.invars[0] in made:

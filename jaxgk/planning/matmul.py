@@ -96,7 +96,7 @@ def refusal(eqn: JaxprEqn) -> str | None:
     if reason := rules.refusal(eqn) or accumulations.product_refusal(eqn):
         return reason
     if held_as(eqn.outvars[0].aval.dtype).kind != "f":
-        return "multiplies integers"
+        return "multiplies integers or complex numbers"
     return None
 
 
@@ -148,14 +148,19 @@ def _by_role(domain: Indices, left: Expr, right: Expr, offset: Index) -> list[li
 def of(eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> tuple[Product, Definer] | None:
     """The product among some equations. None unless every output is a map over its elements."""
     (eqn,) = (eqn for eqn in eqns if eqn.primitive.name in PRODUCTS)
-    (result,), definer = eqn.outvars, Definer(eqns, set(eqn.outvars))
+    product = defined(eqn, outputs, definer := Definer(eqns, set(eqn.outvars)))
+    return product and (product, definer)
+
+
+def defined(eqn: JaxprEqn, outputs: Sequence[Var], definer: Definer) -> Product | None:
+    (result,) = eqn.outvars
     factors = definer.answer((_of_dot if eqn.primitive.name == "dot_general" else _of_convolution)(eqn))
-    held, buffer, dims = held_as(result.aval.dtype), definer.buffer(result), shape(result)
+    held, buffer = held_as(result.aval.dtype), definer.buffer(result)
     total, at = Expr.make("total", held), ix.axis("element", buffer.size)
     itself = Statement(buffer, tuple(at.axes), at, ix.load(buffer, at))
     statements = [itself if var is result else definer.define(var) for var in outputs]
     statements.sort(key=lambda statement: buffer not in statement.reads)
-    stored = _stores(statements, buffer, ix.flatten(factors.result, dims), convert(total, result.aval.dtype))
+    stored = _stores(statements, buffer, definer.offset(result, factors.result), convert(total, result.aval.dtype))
     if stored is None:
         return None
     domain = tuple(axis for index in (*factors.result, *factors.terms) for axis, _ in index.terms)
@@ -172,7 +177,7 @@ def of(eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> tuple[Product, Defin
     batch, rows, columns, terms = groups
     axes = (*batch, *rows, *columns)
     stores = tuple(Statement(s.buffer, axes, *roots[2 * n + 2 : 2 * n + 4]) for n, s in enumerate(statements))
-    return Product(batch, rows, columns, terms, roots[0], roots[1], total, stores), definer
+    return Product(batch, rows, columns, terms, roots[0], roots[1], total, stores)
 
 
 def splits(product: Product, target: Target) -> int:

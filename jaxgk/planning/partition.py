@@ -151,8 +151,7 @@ def _reads(statement: Statement, span: Span, target: Target) -> dict[tuple[Buffe
 
 def _work(statement: Statement, span: Span, target: Target) -> float:
     work = cost.of_statement(statement) + _poor_vectors(statement, span, target.random_access)
-    picking = nest.picking_axis(statement)
-    if picking and picking in span and picking.extent > SHORT:  # every row computes every piece
+    if points(nest.picking_axes(statement).intersection(span)) > SHORT:  # every row computes every piece
         work += cost.of_statement(statement)
     repeated = (node for node in statement.nodes if node.axes and node.axes.isdisjoint(span))
     work += (_blocks(points(span), target) - 1) * cost.arithmetic(repeated)

@@ -10,12 +10,11 @@ from jaxgk.graph.program import Program, free_variables, producers, users
 from jaxgk.loops.index import points
 from jaxgk.loops.plan import Sweep
 from jaxgk.ops import accumulations
-from jaxgk.ops.atoms import nbytes, size, variables
-from jaxgk.ops.table import FUSED_BY_XLA, VIEWS
-from jaxgk.planning import cost
+from jaxgk.ops.atoms import nbytes, variables
+from jaxgk.ops.table import FUSED_BY_XLA
+from jaxgk.planning import cost, work
 from jaxgk.planning.targets import Target
 
-SMALLEST = 4096  # elements
 CONTENDED = 32  # updates for each element of a scatter
 
 
@@ -49,15 +48,11 @@ class Profit:
             self._sliced = {*program.inputs[constants + carried :], *variables(program.outputs[carried:])}
 
     def too_small(self, eqns: Sequence[JaxprEqn]) -> str | None:
-        def terms(eqn: JaxprEqn) -> int:
-            name = eqn.primitive.name
-            if name in accumulations.SCATTERS:
-                return size(accumulations.updates_of(eqn))
-            return size(eqn.outvars[0]) * (accumulations.domain(eqn).terms if name in accumulations.REDUCTIONS else 1)
-
-        if any(terms(eqn) >= SMALLEST for eqn in eqns if eqn.primitive.name not in VIEWS):
-            return None
-        return f"computes fewer than {SMALLEST} elements, so a call would cost more than it saves"
+        return (
+            None
+            if work.repays_a_call(eqns, self._target)
+            else "has so little work that a call would cost more than it saves"
+        )
 
     def _would_be_fused(self, eqn: JaxprEqn | None) -> bool:
         return eqn is not None and eqn.primitive.name in FUSED_BY_XLA and bool(self._refusal(eqn))

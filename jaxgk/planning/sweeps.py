@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -133,6 +133,40 @@ def _finished(sweep: Sweep, members: list[Statement], leaving: set[Buffer]) -> S
     return dataclasses.replace(sweep, statements=statements, outputs=outputs)
 
 
+def grouped(
+    statements: list[Statement], large: dict[Statement, bool | None], needed: Collection[Buffer], target: Target
+) -> list[Any]:
+    """The `large` statements in sweeps, and the others between those. Each large one may say whether it splits."""
+    if not large:
+        return statements
+    numbers = {statement.buffer: number for number, statement in enumerate(statements)}
+    sources = [[numbers[buffer] for buffer in s.reads if buffer in numbers] for s in statements]
+    graph = MergeGraph(_after_readers(statements, sources))
+    choices = {numbers[s.buffer]: _best(partition.cuts(s, target, splits), target) for s, splits in large.items()}
+    pairs, refused = [pair for pair in _candidates(statements, sources) if choices.keys() >= set(pair)], set()
+    for pair in pairs + pairs:  # a join can remove the cycle that stood in the way of an earlier one
+        first, second = map(graph.find, pair)
+        attempt = choices[first][0], choices[second][0]
+        if first == second or attempt in refused:
+            continue
+        joined = _together(choices[first], choices[second], target)
+        if not joined:
+            refused.add(attempt)
+        elif (group := graph.merge(first, second)) is not None:
+            choices[group] = joined
+    leaving = set(needed)
+    for reader, read in enumerate(sources):
+        leaving.update(statements[source].buffer for source in read if graph.find(source) != graph.find(reader))
+
+    def finished(group: list[int]) -> Sweep | Statement:
+        members = [statements[number] for number in group]
+        return (
+            _finished(choices[graph.find(group[0])][0].sweep, members, leaving) if group[0] in choices else members[0]
+        )
+
+    return list(map(finished, graph.groups()))
+
+
 def plan(
     eqns: Sequence[JaxprEqn],
     outputs: Sequence[Var],
@@ -145,25 +179,6 @@ def plan(
     definer, values = Definer(eqns, stored), [var for eqn in eqns for var in eqn.outvars if var in stored]
     statements = list(map(definer.define, values))
     statements = _lengthened(statements, target) if target.indexes_freely else statements
-    numbers = {statement.buffer: number for number, statement in enumerate(statements)}
-    sources = [[numbers[buffer] for buffer in s.reads if buffer in numbers] for s in statements]
-    graph, choices = MergeGraph(_after_readers(statements, sources)), {}
-    for number, (var, statement) in enumerate(zip(values, statements, strict=True)):
-        splits = True if var in split else None if may_split(definer.made[var], target) else False
-        choices[number] = _best(partition.cuts(statement, target, splits), target)
-    pairs, refused = list(_candidates(statements, sources)), set()
-    for pair in pairs + pairs:  # a join can remove the cycle that stood in the way of an earlier one
-        first, second = map(graph.find, pair)
-        attempt = choices[first][0], choices[second][0]
-        if first == second or attempt in refused:
-            continue
-        joined = _together(choices[first], choices[second], target)
-        if not joined:
-            refused.add(attempt)
-        elif (group := graph.merge(first, second)) is not None:
-            choices[group] = joined
-    leaving = {definer.buffer(var) for var in outputs}
-    for reader, read in enumerate(sources):
-        leaving.update(statements[source].buffer for source in read if graph.find(source) != graph.find(reader))
-    groups = ((choices[graph.find(group[0])][0].sweep, [statements[n] for n in group]) for group in graph.groups())
-    return [_finished(sweep, members, leaving) for sweep, members in groups], definer
+    splits = [True if var in split else None if may_split(definer.made[var], target) else False for var in values]
+    large = dict(zip(statements, splits, strict=True))
+    return grouped(statements, large, list(map(definer.buffer, outputs)), target), definer

@@ -1,6 +1,7 @@
 """Target profiles: what each kind of device clusters, and which of its sums it splits."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,12 @@ class Target(CostModel):
     gathers: bool = True  # as well as XLA does
     outruns_xla: bool = False  # even on a single stream
     manages_memory: bool = False  # whether kernels fill, allocate and overwrite arrays themselves
+    runs_loops: bool = False  # whether a kernel can hold loops and branches
+
+    @functools.cached_property
+    def inside_a_kernel(self) -> "Target":
+        """There a stage costs no call, and the threads are awake."""
+        return self.replace(launch=self.launch / 200, task=self.task / 16)
 
     def replace(self, **changes: Any) -> "Target":
         return dataclasses.replace(self, **changes)
@@ -70,6 +77,7 @@ _CPU = Target(
     indexes_freely=True,
     outruns_xla=True,
     manages_memory=True,
+    runs_loops=True,
     cores=8,
     memory_cores=3,
     max_tasks=MAX_TASKS,

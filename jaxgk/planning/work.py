@@ -1,6 +1,7 @@
 """The cost model's estimate for whole equations and programs."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
@@ -13,6 +14,8 @@ from jaxgk.ops.atoms import nbytes, shape, size
 from jaxgk.ops.table import PLUMBING, VIEWS
 from jaxgk.planning import cost
 from jaxgk.planning.cost import CostModel
+
+SCALAR_IN_XLA = 16  # what XLA may spend on an element, since it does not always use vectors
 
 
 def of_equation(eqn: JaxprEqn, costs: CostModel) -> float:
@@ -60,3 +63,16 @@ def of_jaxpr(jaxpr: Any, costs: CostModel) -> float:
             else of_equation(eqn, costs)
         )
     return total
+
+
+def repays_a_call(eqns: Iterable[JaxprEqn], costs: CostModel) -> bool:
+    """Whether there is so much work that a kernel could save the time that calling it takes."""
+    total = 0.0
+    for eqn in (eqn for eqn in eqns if eqn.primitive.name not in VIEWS):
+        moved = (
+            size(accumulations.updates_of(eqn))
+            if eqn.primitive.name in accumulations.SCATTERS
+            else size(eqn.outvars[0])
+        )
+        total += of_equation(eqn, costs) + SCALAR_IN_XLA * moved
+    return total >= costs.launch

@@ -13,9 +13,9 @@ from jaxgk.graph.kernel import Kernel, is_kernel, maker
 from jaxgk.graph.program import BODY_PARAMS, Program, nested, producers
 from jaxgk.ops.accumulations import SCATTERS, never_collides
 from jaxgk.ops.atoms import nbytes
-from jaxgk.ops.table import PRODUCTS, VIEWS
+from jaxgk.ops.table import CONTROL, PRODUCTS, VIEWS
 from jaxgk.passes.context import Context
-from jaxgk.passes.fusion import matmul
+from jaxgk.passes.fusion import loops, matmul
 from jaxgk.planning import work
 from jaxgk.planning.targets import TARGETS
 from jaxgk.report.explanation import Explanation, KernelReport, LeftToXla, ValueReport
@@ -40,7 +40,7 @@ def _recomputed(kernel: Kernel) -> list[Any]:
 def _kernel_report(eqn: JaxprEqn) -> KernelReport:
     kernel = Kernel.of(eqn)
     is_atomic = kernel.plan.merge is not None if kernel.plan else _collides_in_xla(kernel)
-    lines = list(dict.fromkeys(filter(None, map(compat.source_line, kernel.eqns))))
+    lines = list(dict.fromkeys(filter(None, map(compat.source_line, kernel.all_eqns))))
     return KernelReport(eqn.params["name"], kernel.backend, kernel.primitives, is_atomic, lines, kernel.reason)
 
 
@@ -53,6 +53,8 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     name = eqn.primitive.name
     if is_kernel(eqn):
         return Kernel.of(eqn).reason
+    if name in CONTROL:
+        return loops.refusal(eqn, context) or "has too little work for a kernel"
     if name in ("clear", "unfilled", "optimized") or name in BODY_PARAMS:
         return None
     if name == "copy":

@@ -61,7 +61,7 @@ def _on_one_device(written: Program, options: Options, site: Site, name: str) ->
     else:
         steps, checked = limits.fastest_within(options.memory_limit, planned, measured, context)
     if options.dump_dir:
-        dump.write(options.dump_dir, name, steps)
+        dump.write(options.dump_dir, name, steps, dispatch.listings)
     return Rewrite([*steps.values()][-1], context, steps, None, checked)
 
 

@@ -24,26 +24,43 @@ def guarded(data, at_the_end):
     return memory[start : start + len(data)]
 
 
-def run_against_guard_pages(routine, arrays, types):
+ALONE = """
+define internal void @in_turn(ptr %frame, ptr %team, ptr %function, ptr %buffers, i64 %tasks, i1 %is_capped) {
+entry:
+  br label %run
+run:
+  %task = phi i64 [0, %entry], [%next, %run]
+  call void %function(ptr %buffers, i64 %task, i64 %tasks)
+  %next = add i64 %task, 1
+  %has_more = icmp slt i64 %next, %tasks
+  br i1 %has_more, label %run, label %end
+end:
+  ret void
+}
+"""
+
+
+def run_against_guard_pages(routine, arrays, types, is_distinct=False):
     """Stands in for `call.call`. It calls every task itself, with the buffers first after, then before, a guard."""
-    counts = [module.tasks(phase, host.current()) for phase in routine.body]
-    tasks = [(number, task, count) for number, count in enumerate(counts) for task in range(count)]
-    calls = "".join(f"call void @phase{n}(ptr %buffers, i64 {task}, i64 {count})\n" for n, task, count in tasks)
-    text = module.text(routine, host.current()).replace("@run(", "@unused(")
-    text += f"\ndefine void @run(ptr %buffers) {{\n{calls}ret void\n}}"
+    text, scratch = module.written(routine, host.current())
+    text = text.replace("call void @jaxgk_share", "call void @in_turn") + ALONE
     lease = native.load(text, host.current())
     native.finish(lease)
 
     def run(*inputs):
-        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native._loader().kernels[lease.name].entry.run)
+        handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
+            native._loader().kernels[lease.name].entry.run
+        )
         for at_the_end in (False, True):
             buffers = [guarded(np.asarray(data), at_the_end) for data in inputs]
-            buffers += [guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in routine.outputs]
+            buffers += [
+                guarded(np.full(buffer.nbytes, 255, np.uint8), at_the_end) for buffer in routine.outputs + scratch
+            ]
             for source, result in routine.aliases.items():
                 shared = buffers[len(inputs) + routine.outputs.index(result)]
                 shared[:] = buffers[routine.inputs.index(source)]
                 buffers[routine.inputs.index(source)] = shared
-            handler((ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers)))
+            handler(None, (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers)))
         return [np.array(buffer) for buffer in buffers[len(inputs) :][: len(types)]]
 
     shapes = [spec(buffer.nbytes, dtype="uint8") for buffer in routine.outputs[: len(types)]]

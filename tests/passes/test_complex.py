@@ -21,6 +21,7 @@ def parts(tree):
         lambda xp, z, w: xp.exp(1j * z.real) * abs(w),
         lambda xp, z, w: xp.where(z.imag > 0, z[IDS].T.T * z, -w[0]),
         lambda xp, z, w: xp.concatenate([z, w * w], 1).reshape(-1)[::3] * (1 - 1j),
+        lambda xp, z, w: (xp.log(z / w) + xp.sqrt(z) + z ** (w / 9) + (z + 9) ** -3, z[:3] @ w.T),
         lambda xp, z, w: xp.fft.fft(z * w) * z,
         lambda xp, z, w: segment_sum(xp, (z * w).real, IDS, 70) + 1j * segment_sum(xp, (z * w).imag, IDS, 70),
     ],
@@ -30,7 +31,9 @@ def test_complex_arithmetic_fuses(program):
         return program(jnp, z, w)
 
     report = jaxgk.explain(function, backend="kernels")(Z, W)
-    assert not {"mul", "exp", "abs", "add"} & {item.name for item in report.left_to_xla}
+    assert not {"mul", "exp", "abs", "add", "div", "log", "pow", "dot_general"} & {
+        item.name for item in report.left_to_xla
+    }
     assert_close(parts(run_kernels(function, Z, W)), parts(program(np, Z.astype(complex), W.astype(complex))), 1e-4)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -15,6 +14,7 @@ from jaxgk.backends.cpu.codegen import module
 from jaxgk.backends.cpu.schedule import phases
 from jaxgk.loops.index import Buffer
 from jaxgk.loops.plan import Plan, Sweep
+from jaxgk.loops.print import as_text
 from jaxgk.loops.tree import Routine
 from jaxgk.options import Options
 
@@ -43,17 +43,17 @@ mlir.register_lowering(native_p, lambda ctx, *operands, call: call(ctx, *operand
 
 
 def call(routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False) -> list[Any]:
-    """The first of the routine's outputs, which have the given `types`."""
+    """The routine's outputs, which have the given `types`."""
+    text, scratch = module.written(routine, host.current())
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
-    # Scratch is declared as bytes, because JAX may not allow its 64-bit types.
-    results += [ShapedArray((buffer.nbytes,), np.dtype(np.uint8)) for buffer in routine.outputs[len(types) :]]
+    results += [ShapedArray((buffer.size,), buffer.dtype) for buffer in scratch]
     aliases = {
         routine.inputs.index(source): routine.outputs.index(result) for source, result in routine.aliases.items()
     }
     operands = [arrays[buffer] for buffer in routine.inputs]
     for source, result in aliases.items():
         operands[source] = operands[source].reshape(results[result].shape)
-    lease = native.load(module.text(routine, host.current()), host.current())
+    lease = native.load(text, host.current())
     return native_p.bind(*operands, call=_Call(lease, results, aliases, is_distinct))[: len(types)]
 
 
@@ -74,6 +74,11 @@ def run(plan: Plan, arrays: dict[Buffer, Any], types: dict[Buffer, Any], waited:
     routine = dataclasses.replace(routine, inputs=[*routine.inputs, *unread])
     results = call(routine, arrays | unread, [types[buffer] for buffer in plan.body.outputs])
     return dict(zip(plan.body.outputs, results, strict=True))
+
+
+def listings(plan: Plan) -> dict[str, str]:
+    routine = phases.routine(plan)
+    return {"loops.txt": as_text(routine), "ll": module.written(routine, host.current())[0]}
 
 
 def allocate(aval: Any, *others: Any) -> list[Any]:

@@ -55,7 +55,7 @@ class _Kernel(NamedTuple):
 
 class _Loader:
     def __init__(self) -> None:
-        code = Compilation(handler.LIBRARY + pool.LIBRARY, host.current()).object_code()
+        code = Compilation(handler.LIBRARY + pool.library(host.current()), host.current()).object_code()
         self._linker, self._own_linker = _Linker(), _Linker()
         self._runtime = self._own_linker.link(code, {}, handler.EXPORTS + pool.EXPORTS)
         self.kernels: dict[str, _Kernel] = {}

@@ -1,58 +1,61 @@
 """Inlines calls, and the primitives that can be said in others which have index rules."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxgk import compat
 from jaxgk.graph.inline import Inliner, is_identity
-from jaxgk.graph.program import Program, trace
-from jaxgk.loops.expr import F32, F64
+from jaxgk.graph.program import Program, bodies, trace
 from jaxgk.ops import registry
+from jaxgk.ops.accumulations import COMBINERS, SCATTERS
 from jaxgk.ops.atoms import Atom, size
 from jaxgk.ops.table import INDEXED
-from jaxgk.passes.canonical import cumulative, windows
+from jaxgk.passes.canonical import cumulative, enclosed, sampling, windows
 from jaxgk.passes.context import Context
-from jaxgk.planning.profit import SMALLEST
+from jaxgk.planning import work
 
 
-def _counters(*, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
-    """The high and the low word of each element's position."""
-    return [lax.full(shape, 0, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)]
+def _into_index_rules(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
+    """XLA is better off with the primitive itself, so these are for equations that are likely to end in a kernel."""
+    found = sampling.expansion(eqn) or compat.elementwise_lowering(eqn)
+    if not found and not context.table_refusal(eqn.primitive.name, "reduce_sum"):
+        found = windows.expansion(eqn) or cumulative.expansion(eqn)
+    if context.is_enclosed or context.options.backend == "kernels":
+        return found
+    return found if found and work.repays_a_call([eqn], context.target) else None
 
 
-def _for_sampling(eqn: JaxprEqn) -> Callable[..., Any] | None:
-    """Threefry hashes each element's position, so its bits can be made wherever they are needed."""
-    name = eqn.primitive.name
-    if name == "random_bits":
-        return compat.random_bits if str(eqn.invars[0].aval.dtype) == "key<fry>" else None
-    if name == "iota_2x32_shape":
-        return _counters if all(value is None for key, value in eqn.params.items() if key != "shape") else None
-    if name == "erf_inv":
-        return compat.erf_inv if eqn.outvars[0].aval.dtype in (F32, F64) else None
-    return compat.threefry if name == "threefry2x32" else None
+def _of_whole_array(scatter: JaxprEqn) -> Callable[..., Any] | None:
+    """`x.at[:]` has no indices."""
+    name, how = scatter.primitive.name, SCATTERS[scatter.primitive.name]
+    if name == "dynamic_update_slice" or scatter.invars[2].aval != scatter.invars[0].aval:
+        return None
+    if how == "set":
+        return None if scatter.params["update_jaxpr"] else lambda _, __, updates, **___: updates
+    combiner = lax.sub if name == "scatter-sub" else COMBINERS[how]
+    return (
+        None if scatter.invars[0].aval.dtype == bool else lambda operand, _, updates, **__: combiner(operand, updates)
+    )
 
 
 def _expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
     """A function of the equation's operands and parameters that computes its results, if that is better."""
     name = eqn.primitive.name
+    if context.is_enclosed and (found := enclosed.expansion(eqn, context.target.name)):
+        return found
+    if name in INDEXED:
+        return _of_whole_array(eqn) if name in SCATTERS and not size(eqn.invars[1]) else None
     if eqn.primitive in registry.EXPANSIONS:
         return registry.EXPANSIONS[eqn.primitive] if not eqn.effects and context.admits_registered(name) else None
-    if context.target.indexes_freely and not context.no_kernels:
-        if (sampling := _for_sampling(eqn)) and SMALLEST <= size(eqn.outvars[0]) < 2**31:
-            return sampling
-        if (sliding := windows.expansion(eqn) or cumulative.expansion(eqn)) and not context.table_refusal(
-            name, "reduce_sum"
-        ):
-            is_worth_it = context.options.backend == "kernels" or max(map(size, eqn.invars)) >= SMALLEST
-            return sliding if is_worth_it else None
-    return compat.sparse_expansion(name)
+    if context.target.indexes_freely and not context.no_kernels and (found := _into_index_rules(eqn, context)):
+        return found
+    if eqn.effects or name in context.options.disable_cluster_ops:
+        return None
+    return compat.sparse_expansion(name) or compat.foreign_lowering(eqn, context.target.name)
 
 
 class _Expander(Inliner):
@@ -61,20 +64,25 @@ class _Expander(Inliner):
         self.context = context
 
     def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Atom]:
+        name = eqn.primitive.name
         if is_identity(eqn):
             return eqn.invars
-        if eqn.primitive.name == "optimized":
+        if name == "optimized":
             return self._nested(eqn)
-        meaning = None if eqn.primitive.name in INDEXED else _expansion(eqn, self.context)
+        if self.context.is_enclosed and (name == "remat2" or (name == "cond" and isinstance(eqn.invars[0], Literal))):
+            body = bodies(eqn)[int(eqn.invars[0].val) if name == "cond" else 0]
+            return self.inline(body, eqn.invars[name == "cond" :], eqn, has_lines=True)
+        meaning = _expansion(eqn, self.context)
         if meaning is None:
             return super().add(eqn, eqn)
         with eqn.ctx.manager:
             avals = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
             piece = trace(functools.partial(meaning, **eqn.params), *avals)
         got, wanted = ([(a.aval.shape, a.aval.dtype.name) for a in atoms] for atoms in (piece.outputs, eqn.outvars))
-        if got != wanted:
-            name = eqn.primitive.name
+        if got != wanted and eqn.primitive in registry.EXPANSIONS:
             raise TypeError(f"The function registered for {name} returns {got}, but the primitive returns {wanted}.")
+        if got != wanted or not compat.has_only_arrays(piece.inputs, piece.eqns):
+            return super().add(eqn, eqn)
         return self.inline(piece, eqn.invars, eqn)
 
     def _nested(self, eqn: JaxprEqn) -> Sequence[Atom]:

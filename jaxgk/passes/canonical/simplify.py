@@ -1,5 +1,6 @@
 """Flattens calls, and puts equations in the form in which equal values are seen to be equal."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxgk.passes.canonical.windows import as_grid, stacked_slices
 from jaxgk.passes.context import Context
 from jaxgk.planning import materialize
 
+_MAKERS = {"real": ("complex", 0), "imag": ("complex", 1), "random_unwrap": ("random_wrap", 0)}
 _NEUTRAL = {"add": 0, "add_any": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -39,21 +41,19 @@ def _only_moves_unit_axes(eqn: JaxprEqn) -> bool:
     return size(eqn.invars[0]) == size(eqn.outvars[0]) > 0 and not isinstance(eqn.invars[0], Literal)
 
 
-class _Simplifier(Inliner):
-    def __init__(self, context: Context) -> None:
+class Simplifier(Inliner):
+    def __init__(self, has_windows: bool) -> None:
         super().__init__()
-        self._has_windows = context.target.indexes_freely and not (
-            context.no_kernels or context.table_refusal("windows")
-        )
+        self._has_windows = has_windows
         self._made: dict[Var, JaxprEqn] = {}
-        self._known: dict[Any, Sequence[Atom]] = {}
+        self.known = ChainMap[Any, Sequence[Atom]]()
 
     def add(self, eqn: JaxprEqn, original: JaxprEqn | None = None) -> Sequence[Atom]:
         name = eqn.primitive.name
         if name not in INDEXED:
             return eqn.invars if is_identity(eqn) else super().add(eqn, eqn)
         if not all(atom.aval.dtype in DTYPES for atom in (*eqn.invars, *eqn.outvars)):
-            return self._shared(eqn)
+            return self._undone(eqn) or self._shared(eqn)
         if name == "concatenate" and size(eqn.outvars[0]):  # as in a roll by nothing
             eqn = eqn.replace(invars=[atom for atom in eqn.invars if size(atom)])
             if len(eqn.invars) == 1:
@@ -74,7 +74,7 @@ class _Simplifier(Inliner):
         return (name in ELEMENTWISE and self._before_its_view(eqn)) or self._shared(eqn)
 
     def _shared(self, eqn: JaxprEqn) -> Sequence[Atom]:
-        outvars = self._known.setdefault(fingerprint(eqn), eqn.outvars)
+        outvars = self.known.setdefault(fingerprint(eqn), eqn.outvars)
         if outvars is eqn.outvars:
             self.eqns.append(eqn)
             self._made.update(dict.fromkeys(outvars, eqn))
@@ -87,6 +87,12 @@ class _Simplifier(Inliner):
             if eqn and eqn.primitive.name in names and (eqn.primitive.name != "reshape" or _only_moves_unit_axes(eqn))
             else None
         )
+
+    def _undone(self, eqn: JaxprEqn) -> list[Atom]:
+        """What a complex number or a key was made of, if the equation takes that out again."""
+        maker, position = _MAKERS.get(eqn.primitive.name, ("", 0))
+        source = self._view(eqn.invars[0], (maker,)) if maker else None
+        return [source.invars[position]] if source and shape(source.invars[position]) == shape(eqn.outvars[0]) else []
 
     def _stacked_slices(self, eqn: JaxprEqn) -> list[Atom]:
         """Many shifted slices of one array are a window, which is an axis like any other."""
@@ -139,7 +145,7 @@ class _Simplifier(Inliner):
         elif earlier or (eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim")):
             (eqn,) = splice_call(_reshaped, [source], result, eqn, shape(result))
         # The user's own spelling is kept, since the operation tables go by it, but all spellings share one result.
-        return self._known.setdefault((source if isinstance(source, Var) else result, shape(result)), self._shared(eqn))
+        return self.known.setdefault((source if isinstance(source, Var) else result, shape(result)), self._shared(eqn))
 
     def _before_its_view(self, eqn: JaxprEqn) -> Sequence[Atom] | None:
         """f(broadcast(x), broadcast(y)) is broadcast(f(x, y)), and the same for reshapes."""
@@ -207,4 +213,5 @@ def _without_transposed_products(program: Program) -> Program:
 
 
 def simplify(program: Program, context: Context) -> Program:
-    return _without_transposed_products(_scatter_into_addend(_Simplifier(context).flattened(program))).pruned()
+    has_windows = context.target.indexes_freely and not (context.no_kernels or context.table_refusal("windows"))
+    return _without_transposed_products(_scatter_into_addend(Simplifier(has_windows).flattened(program))).pruned()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.kernel import Kernel, clear, is_kernel
+from jaxgk.graph.kernel import Kernel, clear, is_straight
 from jaxgk.graph.liveness import Buffers
 from jaxgk.graph.program import Program, needed_for, producers, splice_call, users
 from jaxgk.loops.expr import HALVES, identity
@@ -141,5 +141,5 @@ def atomics(program: Program, context: Context) -> Program:
     buffers, eqns = Buffers(program, context.owned), []
     for position, eqn in enumerate(program.eqns):
         is_free = functools.partial(buffers.is_last_read, position=position)
-        eqns += _rewritten(Kernel.of(eqn), is_free, context) if is_kernel(eqn) else [eqn]
+        eqns += _rewritten(Kernel.of(eqn), is_free, context) if is_straight(eqn) else [eqn]
     return program.with_eqns(eqns)

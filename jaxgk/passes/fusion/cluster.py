@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.kernel import Kernel, contents, is_kernel, is_straight
 from jaxgk.graph.merge_graph import MergeGraph, topological_order
 from jaxgk.graph.program import Program, producers
 from jaxgk.ops.atoms import nbytes, size, variables
@@ -79,10 +79,9 @@ def _wrapped(members: list[JaxprEqn], needed_outside: set[Var]) -> list[JaxprEqn
     return [Kernel(eqns, [var for eqn in members for var in eqn.outvars if var in needed_outside]).equation()]
 
 
-def cluster(program: Program, context: Context) -> Program:
+def grouped(program: Program, clusterable: list[bool], context: Context) -> tuple[list[list[JaxprEqn]], set[Var]]:
+    """The groups in order, with every other equation as one of its own, and the values that leave their group."""
     eqns, sources = program.eqns, _sources(program)
-    made = producers(eqns)
-    clusterable = [is_kernel(eqn) or not (context.refusal(eqn) or needs_blocking(eqn, made, context)) for eqn in eqns]
     seeds = _merge_within_generations(sources, clusterable)
     seed_of = {number: seed for seed, members in enumerate(seeds) for number in members}
     graph = MergeGraph(
@@ -102,7 +101,11 @@ def cluster(program: Program, context: Context) -> Program:
         for source in sources[number]:
             readers[group_of[source]] |= {group} - {group_of[source]}
     last = {group: number for number, group in enumerate(group_of)}
-    ordered = []
-    for group in topological_order(readers, last):
-        ordered += _wrapped(members[group], needed_outside) if clusterable[last[group]] else members[group]
-    return program.with_eqns(ordered)
+    return [members[group] for group in topological_order(readers, last)], needed_outside
+
+
+def cluster(program: Program, context: Context) -> Program:
+    made = producers(program.eqns)
+    joins = {e: is_straight(e) or not (context.refusal(e) or needs_blocking(e, made, context)) for e in program.eqns}
+    groups, needed = grouped(program, [joins[eqn] for eqn in program.eqns], context)
+    return program.with_eqns(e for group in groups for e in (_wrapped(group, needed) if joins[group[0]] else group))

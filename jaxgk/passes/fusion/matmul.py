@@ -2,7 +2,7 @@
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.kernel import Kernel, contents, is_straight
 from jaxgk.graph.program import Program, needed_for, producers, users
 from jaxgk.loops.expr import BF16
 from jaxgk.loops.index import SHORT
@@ -75,7 +75,7 @@ def _kernel(eqns: list[JaxprEqn], outputs: list[Var], context: Context) -> Kerne
 
 
 def _is_map(eqn: JaxprEqn) -> bool:
-    if not is_kernel(eqn) or not (kernel := Kernel.of(eqn)).plan or kernel.is_product:
+    if not is_straight(eqn) or not (kernel := Kernel.of(eqn)).plan or kernel.is_product:
         return False
     return len(kernel.eqns) <= MAX_EQUATIONS and _MAPS.issuperset(kernel.primitives)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph import liveness
-from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.kernel import Kernel, contents, is_straight
 from jaxgk.graph.program import Program, free_variables, needed_for, producers
 from jaxgk.ops.accumulations import SCATTERS
 from jaxgk.ops.atoms import nbytes, variables
@@ -27,7 +27,7 @@ class _Round:
 
     def __init__(self, program: Program, context: Context) -> None:
         self.program, self.context = program, context
-        self.kernels = {number: Kernel.of(eqn) for number, eqn in enumerate(program.eqns) if is_kernel(eqn)}
+        self.kernels = {number: Kernel.of(eqn) for number, eqn in enumerate(program.eqns) if is_straight(eqn)}
         self.home = {var: number for number, eqn in enumerate(program.eqns) for var in eqn.outvars}
         self.readers: defaultdict[Var, set[int]] = defaultdict(set)
         self.last_read: dict[Var, int] = {}

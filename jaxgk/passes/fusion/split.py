@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgk.graph.kernel import Kernel, contents, is_kernel, pruned
+from jaxgk.graph.kernel import Kernel, contents, is_kernel, is_straight, pruned
 from jaxgk.graph.program import Program, free_variables, needed_for, producers
 from jaxgk.loops.plan import Plan, Sweep
 from jaxgk.ops.atoms import variables
@@ -147,7 +147,7 @@ def split(program: Program, context: Context) -> Program:
     returned = _in_results(program) if context.target.outruns_xla else set()
     for eqn in program.eqns:
         rest = [eqn]
-        if is_kernel(eqn):
+        if is_straight(eqn):
             cluster = Kernel.of(eqn)
             # A view costs nothing to repeat, so each cluster gets its own copy of those that it reads.
             cluster = Kernel([*needed_for(eqn.invars, views, lambda _: False), *cluster.eqns], cluster.outputs)

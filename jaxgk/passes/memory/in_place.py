@@ -58,6 +58,8 @@ class _Reuse:
         return root in self.born and max(self.buffers.readers[home], default=-1) <= self.born[root]
 
     def _of(self, kernel: Kernel, position: int) -> list[Pair]:
+        if kernel.holds_loops:
+            return [(source, result) for result, source in kernel.aliases.items()]
         accumulated = {result: operand for operand, result, _ in kernel.accumulators}
         free = [var for var in kernel.inputs if self.buffers.is_last_read(var, position)]
         free = sorted(
@@ -126,9 +128,8 @@ def _tied(value: Var, *others: Var) -> Var:
 
 def _with_aliases(kernel: Kernel, pairs: list[Pair]) -> Kernel:
     assert kernel.plan
-    return kernel.replace(
-        plan=kernel.plan.replace(aliases=tuple((kernel.buffers[a], kernel.buffers[b]) for a, b in pairs))
-    )
+    aliases = tuple((kernel.buffers[source], kernel.buffers[result]) for source, result in pairs)
+    return kernel if kernel.holds_loops else kernel.replace(plan=kernel.plan.replace(aliases=aliases))
 
 
 def _is_held_back(eqn: JaxprEqn, buffers: Buffers, end: int, context: Context) -> bool:

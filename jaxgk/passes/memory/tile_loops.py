@@ -20,11 +20,17 @@ from jaxgk.passes.duplicate import duplicate
 from jaxgk.passes.memory.region import Loop, Region
 
 _SCOPE = "jaxgk_tiles"
+PARALLEL_SCOPE = "jaxgk_lanes"
 MAX_TIES = 8
 
 
 def is_tile_loop(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "scan" and str(eqn.source_info.name_stack).endswith(_SCOPE)
+
+
+def is_parallel_loop(eqn: JaxprEqn) -> bool:
+    """Whether a tile loop's steps are independent, and meant for different threads."""
+    return str(eqn.source_info.name_stack).endswith(PARALLEL_SCOPE)
 
 
 def operands(region: Region, loop: Loop) -> list[tuple[Var, int | None]]:

@@ -1,126 +1,139 @@
-"""A routine as one LLVM module: a function for each phase, and one that runs them all."""
+"""A routine as one LLVM module: a function for each phase, and one that goes through the tree and runs them."""
 
-import math
 import sys
+from collections.abc import Callable, Iterable
 
-from jaxgk.backends.cpu.codegen import arithmetic, loops, multiply, prefetch
-from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
+from jaxgk.backends.cpu.codegen import arithmetic, loops, multiply, rows
+from jaxgk.backends.cpu.codegen.builder import Value, constant
 from jaxgk.backends.cpu.codegen.task import Task
-from jaxgk.backends.cpu.codegen.values import Position, Scope
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.cpu.runtime import pool
-from jaxgk.backends.cpu.schedule import blocking, reuse, vectorize
-from jaxgk.loops import rows
-from jaxgk.loops.expr import BOOL, I64, walk
+from jaxgk.backends.cpu.runtime.compiler import SIMPLIFIED
+from jaxgk.backends.cpu.schedule import blocking, vectorize
+from jaxgk.loops import arena, tree
+from jaxgk.loops.arena import Arena
+from jaxgk.loops.expr import BOOL, I32, I64
 from jaxgk.loops.index import Buffer
-from jaxgk.loops.tree import Node, Parallel, Routine
+from jaxgk.loops.tree import Block, Branch, Copy, MatrixTiles, Node, Parallel, Repeat, Routine, Serial, Swap
 
 HUGE_BYTES = 4 * 2**20  # from which an output is worth asking huge pages for
 
 
-class _RowWriter:
-    def __init__(self, task: Task, phase: Parallel) -> None:
-        self.task, self.phase, self.host, self.b, self.scope = task, phase, task.host, task.b, task.scope
-
-    def _stages(self, scope: Scope, filled: Value, grain: int) -> None:
-        slot = self.phase.slot
-        known = {slot: loops.Range(constant(0), filled, grain)}
-        ragged = frozenset({slot} if grain != slot.extent else ())
-        stages = []
-        for number, whole in enumerate(reuse.computed_once(self.phase.stages)):
-            first = vectorize.choose(whole, self.host, ragged)
-            parts = reuse.hoisted(whole, first, slot, f"hoisted{number}")
-            stages += [(part, first if part is whole else vectorize.choose(part, self.host, ragged)) for part in parts]
-        ahead = prefetch.of_next_block([stage for stage, _ in stages], self.phase.number)
-        for (stage, chosen), prefetches in zip(stages, ahead, strict=True):
-            loops.emit(scope, stage, chosen, known, prefetches)
-
-    def _consecutive_rows(self) -> None:
-        b, count, block = self.b, self.phase.count, self.phase.slot.extent
-        with b.loop(*self.task.share(-(-count // block))) as number:
-            start = b.binary("mul", number, block)
-            left = b.intrinsic("smin", b.binary("sub", constant(count), start), constant(block))
-            scope = self.scope.inner({self.phase.number: Position(number)})
-            self._stages(
-                scope, left if count % block else constant(block), math.gcd(count, block) if count % block else block
-            )
-
-    def _owned_rows(self) -> None:
-        b, phase, owner = self.b, self.phase, self.phase.owner
-        assert owner is not None and phase.chosen
-        low, high = self.task.share(owner.extent)
-        for position in range(0, phase.chosen.size, 8):  # prefetches read past the slots that are filled
-            b.store(
-                b.pointer(self.task.pointer(phase.chosen), I64, constant(position)),
-                constant(0, I64, min(8, phase.chosen.size - position)),
-            )
-        next_row = b.variable(constant(0))
-
-        def has_rows() -> Value:
-            return b.binary("icmp slt", b.get(next_row), phase.count)
-
-        with b.repeat(has_rows):
-            filled = b.variable(constant(0))
-            with b.repeat(lambda: b.binary("and", has_rows(), b.binary("icmp slt", b.get(filled), phase.slot.extent))):
-                row, slot = b.get(next_row), b.get(filled)
-                scope = self.scope.inner({rows.row_axis(phase.count): Position(row)})
-                scope.evaluate(walk([owner]), {})
-                key = b.binary("sub", arithmetic.convert(b, scope.value(owner, {}), I64), low)
-                b.store(b.pointer(self.task.pointer(phase.chosen), I64, slot), row)
-                is_ours = b.binary("icmp ult", key, b.binary("sub", high, low))
-                b.set(filled, b.binary("add", slot, arithmetic.convert(b, is_ours, I64)))
-                b.set(next_row, b.binary("add", row, 1))
-            slots = b.take(filled)
-            with b.when(b.binary("icmp sgt", slots, 0)):
-                self._stages(self.scope, slots, 1)
-
-    def write(self) -> None:
-        self._owned_rows() if self.phase.owner else self._consecutive_rows()
-
-
-def _task(phase: Node, arguments: list[Buffer], host: Host) -> Task:
-    task = Task(arguments, host)
-    _RowWriter(task, phase).write() if isinstance(phase, Parallel) else multiply.write(task, phase)
-    return task
-
-
 def tasks(phase: Node, host: Host) -> int:
-    return phase.tasks if isinstance(phase, Parallel) else blocking.choose(phase.product, phase.splits, host).tasks
+    return blocking.choose(phase.product, phase.splits, host).tasks if isinstance(phase, MatrixTiles) else phase.tasks
 
 
-def _entry(number: int, phase: Node, host: Host) -> str:
-    is_owned = constant(isinstance(phase, Parallel) and bool(phase.owner), BOOL)
-    return f"%phase {{ptr @phase{number}, i64 {tasks(phase, host)}, {is_owned}}}"
+class _Module:
+    def __init__(self, routine: Routine, host: Host) -> None:
+        self.routine, self.host = routine, host
+        self.functions: dict[str, str] = {}  # the name of each text
+        self.declarations: set[str] = set()
+
+    def homes(self, body: list[Node]) -> list[str]:
+        buffers = (buffer for node in tree.nodes(body) for buffer in (*tree.reads(node), *tree.writes(node)))
+        return list(dict.fromkeys(self.routine.home(buffer).name for buffer in buffers))
+
+    def function(self, arguments: list[str], write: Callable[[Task], None], is_simplified: bool) -> str:
+        task = Task(arguments, self.routine, self.host)
+        write(task)
+        self.declarations |= task.b.declarations
+        text = task.b.text(f"(ptr %buffers, i64 %task, i64 %tasks) #0{SIMPLIFIED * is_simplified}")
+        return self.functions.setdefault(text, f"@phase{len(self.functions)}")
 
 
-def _run(routine: Routine, host: Host) -> str:
-    """The function that runs the phases: those from the first to the last parallel one on the pool."""
-    b, table = Builder(host), ""
-    for number, buffer in enumerate(routine.outputs, len(routine.inputs)):
+class _Walker:
+    """Writes the nodes that one thread goes through. Only the thread that XLA called has a `team` to share with."""
+
+    def __init__(self, module: _Module, task: Task, scratch: Arena, team: str | None) -> None:
+        self.module, self.task, self.b, self.scratch, self.team = module, task, task.b, scratch, team
+
+    def _scalar(self, buffer: Buffer) -> Value:
+        stored = self.b.load(self.task.pointer(buffer), arithmetic.memory_type(buffer.dtype))
+        return arithmetic.from_memory(self.b, stored, buffer.dtype)
+
+    def _steps(self, loop: Serial, start: Value, stop: Value) -> None:
+        with self.b.loop(start, stop) as step:
+            self.b.store(self.task.pointer(loop.counter), arithmetic.convert(self.b, step, I32))
+            self.write(loop.body)
+
+    def _repeat(self, loop: Repeat) -> None:
+        goes_on = self.b.variable(constant(True, BOOL))
+        with self.b.repeat(lambda: self.b.get(goes_on), is_entered=True):
+            self.write(loop.before)
+            self.b.set(goes_on, self._scalar(loop.test))
+            with self.b.when(self.b.get(goes_on)):
+                self.write(loop.body)
+        self.b.take(goes_on)
+
+    def _branch(self, branch: Branch) -> None:
+        index = self._scalar(branch.index)
+        for number, arm in enumerate(branch.arms):
+            with self.b.when(self.b.binary("icmp uge" if arm is branch.arms[-1] else "icmp eq", index, number)):
+                self.write(arm)
+
+    def _phase(self, phase: Node) -> None:
+        own = self.scratch.of_tasks.get(phase)
+        arguments = [name for name in self.module.homes([phase]) if not (own and name in own.small | own.offsets)]
+
+        def write(task: Task) -> None:
+            if own:
+                task.place(own, task.b.stack(arithmetic.U8, own.nbytes or 1))
+                _Walker(self.module, task, own, None)._steps(phase, *task.share(phase.trips))
+            else:
+                (rows.write if isinstance(phase, Parallel) else multiply.write)(task, phase)
+
+        function, table = self.module.function(arguments, write, bool(own)), self.task.table(arguments)
+        count, is_capped = tasks(phase, self.task.host), constant(bool(getattr(phase, "owner", None)), BOOL)
+        if self.team and count > 1:
+            pointers = ", ".join(f"ptr {name}" for name in ("%frame", self.team, function, table))
+            self.b.do(f"call void @jaxgk_share({pointers}, i64 {count}, {is_capped})")
+        else:
+            self.b.do(f"call void {function}(ptr {table}, i64 0, i64 1)")
+
+    def write(self, body: Iterable[Node]) -> None:
+        for node in body:
+            match node:
+                case Block(stage):
+                    loops.emit(self.task.scope, stage, vectorize.choose(stage, self.task.host, frozenset()), {})
+                case Copy(to, source):
+                    places = f"ptr {self.task.pointer(to)}, ptr {self.task.pointer(source)}"
+                    self.b.do(f"call void @llvm.memcpy.p0.p0.i64({places}, i64 {to.nbytes}, i1 0)")
+                case Swap(to, source):
+                    self.task.swap(to, source)
+                case Serial(tasks=0):
+                    self._steps(node, constant(0), constant(node.trips))
+                case Repeat():
+                    self._repeat(node)
+                case Branch():
+                    self._branch(node)
+                case Serial() | Parallel() | MatrixTiles():
+                    self._phase(node)
+
+
+def _ask_huge_pages(task: Task, routine: Routine, results: list[Buffer]) -> None:
+    for buffer in results:
         # Bare allocations come together, and so smaller ones make up huge pages between them.
         if (buffer.nbytes >= HUGE_BYTES or not routine.body) and sys.platform == "linux":
-            pointer = b.named(f"load ptr, ptr {b.pointer('%buffers', I64, constant(number))}")
-            b.do(f"call void @jaxgk_ask_huge_pages(ptr {pointer}, i64 {buffer.nbytes})")
-    parallel = [number for number, phase in enumerate(routine.body) if tasks(phase, host) > 1]
-    pooled = range(parallel[0], parallel[-1] + 1) if parallel else range(0)
-    for number in range(len(routine.body)):
-        if number not in pooled:
-            b.do(f"call void @phase{number}(ptr %buffers, i64 0, i64 1)")
-        elif number == pooled[0]:
-            entries = [_entry(n, routine.body[n], host) for n in pooled]
-            table = f"@phases = internal constant [{len(entries)} x %phase] [{', '.join(entries)}]\n"
-            b.do(f"call void @jaxgk_run_on_pool(ptr %frame, ptr %buffers, ptr @phases, i64 {len(entries)})")
-    return table + b.text("define void @run(ptr %frame, ptr %buffers)")
+            task.b.do(f"call void @jaxgk_ask_huge_pages(ptr {task.pointer(buffer)}, i64 {buffer.nbytes})")
 
 
-def text(routine: Routine, host: Host) -> str:
-    """The module. Its one public function is `@run`."""
-    arguments = routine.inputs + routine.outputs
-    writers = [_task(phase, arguments, host) for phase in routine.body]
-    functions = [writer.text(f"phase{number}") for number, writer in enumerate(writers)]
-    declarations = sorted(set().union(*(writer.b.declarations for writer in writers)))
+def written(routine: Routine, host: Host) -> tuple[str, list[Buffer]]:
+    """The module, and the scratch that its one public function, `@run`, takes after the inputs and outputs."""
+    module, scratch = _Module(routine, host), arena.of(routine)
+    more = [Buffer("arena", arithmetic.U8, scratch.nbytes)] * bool(scratch.nbytes)
+    task = Task([buffer.name for buffer in (*routine.inputs, *routine.outputs, *more)], routine, host)
+    task.place(scratch, task.pointer(more[0]) if more else "null")
+    _ask_huge_pages(task, routine, [*routine.outputs, *more])
+    swaps = [node for node in tree.nodes(routine.body) if isinstance(node, Swap)]
+    with task.swapping([routine.home(buffer) for swap in swaps for buffer in (swap.to, swap.source)]):
+        task.b.store(team := task.b.stack(I64), constant(0))
+        _Walker(module, task, scratch, team).write(routine.body)
+        task.b.do(f"call void @jaxgk_dismiss(ptr {team})")
+    run = task.b.text(f"define void @run(ptr %frame, ptr %buffers) #0{SIMPLIFIED * routine.has_control_flow}")
+    functions = [f"define internal void {name}{text}" for text, name in module.functions.items()]
     width = 8 * host.vector_bytes
     attributes = (
         f'attributes #0 = {{noinline nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"}}'
     )
-    return "\n".join([pool.INTERFACE, *declarations, *functions, _run(routine, host), attributes])
+    declarations = sorted(module.declarations | task.b.declarations)
+    return "\n".join([pool.INTERFACE, *declarations, *functions, run, attributes]), more

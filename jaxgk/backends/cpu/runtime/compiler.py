@@ -1,4 +1,8 @@
-"""From LLVM text to object code. No optimisation pass runs: the text is already vectorised, unrolled and hoisted."""
+"""From LLVM text to object code.
+
+The text is already vectorised, unrolled and hoisted. Only functions that are marked `SIMPLIFIED` go through LLVM's
+own passes, which move the small buffers of a loop into registers.
+"""
 
 import contextlib
 import functools
@@ -9,6 +13,7 @@ import llvmlite.binding as llvm
 
 from jaxgk.backends.cpu.host import Host
 
+SIMPLIFIED = ' "jaxgk-simplified"'
 # llvmlite runs one call at a time, but Python can write the next kernel meanwhile.
 _background = ThreadPoolExecutor(1, "jaxgk")
 
@@ -36,7 +41,13 @@ class Compilation:
         self._module.verify()
         self._started = Future[bytes]()
 
+    def _simplify(self) -> None:
+        for function in (f for f in self._module.functions if any(SIMPLIFIED[1:].encode() in a for a in f.attributes)):
+            with llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(2)) as builder:
+                builder.getFunctionPassManager().run(function, builder)
+
     def _emit(self) -> bytes:
+        self._simplify()
         return self._machine.emit_object(self._module)
 
     def start(self) -> None:
@@ -47,4 +58,5 @@ class Compilation:
         return self._emit() if self._started.cancel() else self._started.result()
 
     def assembly(self) -> str:
+        self._simplify()
         return self._machine.emit_assembly(self._module)

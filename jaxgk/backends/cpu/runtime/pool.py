@@ -1,19 +1,25 @@
-"""What kernels call: XLA's thread pool and huge pages, in LLVM's own language. It goes with `handler.LIBRARY`."""
+"""What kernels call: XLA's thread pool and huge pages, in LLVM's own language. It goes with `handler.LIBRARY`.
 
-EXPORTS = ("jaxgk_run_on_pool", "jaxgk_ask_huge_pages")
-_PHASE = "%phase = type {ptr, i64, i1}  ; the function, its tasks, and whether to have no more tasks than threads\n"
+The thread that XLA called leads. It shares out one phase at a time, takes tasks itself, and only ever waits for tasks
+that are running, so a busy pool cannot deadlock it. Helpers stay a moment for the next phase, and then leave.
+"""
+
+from jaxgk.backends.cpu.host import Host
+
+EXPORTS = ("jaxgk_share", "jaxgk_dismiss", "jaxgk_bring_home", "jaxgk_ask_huge_pages")
 # What each kernel's module starts with.
-INTERFACE = f"""{_PHASE}
-declare void @jaxgk_run_on_pool(ptr, ptr, ptr, i64)
+INTERFACE = """
+declare void @jaxgk_share(ptr, ptr, ptr, ptr, i64, i1)
+declare void @jaxgk_dismiss(ptr)
+declare void @jaxgk_bring_home(ptr, ptr, ptr, i64)
 declare void @jaxgk_ask_huge_pages(ptr, i64)
 """
 
-LIBRARY = (
-    _PHASE
-    + """
-; Tickets drawn, tasks finished, holders, buffers, phases, tasks, threads, workers begun, and each phase's taken tasks.
-%job = type {i64, i64, i64, ptr, ptr, i64, i64, i64, [0 x i64]}
-declare ptr @malloc(i64)
+_LIBRARY = """
+; 0 tickets left, or -1 once dismissed; 1 tasks unfinished; 2 a bit for each task taken; 3 the phase's function;
+; 4 its buffers; 5 its tasks; 6 threads; 7 a bit for each helper's seat that is taken; 8 holders.
+%team = type {i64, i64, i64, ptr, ptr, i64, i64, i64, i64}
+declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @getpagesize()
@@ -40,28 +46,16 @@ end:
   ret i1 %ok
 }
 
-define internal i64 @tasks_of(ptr %phase, i64 %threads) {
-  %entry = load %phase, ptr %phase
-  %tasks = extractvalue %phase %entry, 1
-  %is_capped = extractvalue %phase %entry, 2
-  %capped = call i64 @llvm.smin.i64(i64 %tasks, i64 %threads)
-  %count = select i1 %is_capped, i64 %capped, i64 %tasks
-  ret i64 %count
-}
-
-; Tickets are drawn in order, so this only ever waits for tasks that are running: a busy pool cannot deadlock it.
-define internal void @await(ptr %job, i64 %count) {
+; One turn of a wait. After the first few microseconds it offers the core to any thread that has work.
+define internal void @idle(i64 %turn) {
 entry:
-  %finished.at = getelementptr %job, ptr %job, i64 0, i32 1
-  br label %check
-check:
-  %finished = load atomic i64, ptr %finished.at acquire, align 8
-  %is_ready = icmp sge i64 %finished, %count
-  br i1 %is_ready, label %ready, label %pause
+  %is_early = icmp slt i64 %turn, 128
+  br i1 %is_early, label %pause, label %yield
 pause:
+  PAUSE
+  ret void
+yield:
   call i32 @sched_yield()
-  br label %check
-ready:
   ret void
 }
 
@@ -101,113 +95,217 @@ end:
   ret i64 %task
 }
 
-define internal void @work(ptr %job, i64 %worker) {
+; Runs one task, if there is a ticket left, and says how many there were.
+define internal i64 @work(ptr %team, i64 %worker) {
 entry:
-  %buffers.at = getelementptr %job, ptr %job, i64 0, i32 3
-  %settings = load {ptr, ptr, i64, i64}, ptr %buffers.at
-  %buffers = extractvalue {ptr, ptr, i64, i64} %settings, 0
-  %phases = extractvalue {ptr, ptr, i64, i64} %settings, 1
-  %total = extractvalue {ptr, ptr, i64, i64} %settings, 2
-  %threads = extractvalue {ptr, ptr, i64, i64} %settings, 3
-  %finished.at = getelementptr %job, ptr %job, i64 0, i32 1
-  br label %claim
-claim:
-  %ticket = atomicrmw add ptr %job, i64 1 monotonic
-  %more = icmp slt i64 %ticket, %total
-  br i1 %more, label %find, label %end
-find:
-  %phase = phi ptr [%phases, %claim], [%later, %find]
-  %first = phi i64 [0, %claim], [%stop, %find]
-  %number = phi i64 [0, %claim], [%next, %find]
-  %next = add i64 %number, 1
-  %tasks = call i64 @tasks_of(ptr %phase, i64 %threads)
-  %stop = add i64 %first, %tasks
-  %later = getelementptr %phase, ptr %phase, i64 1
-  %is_found = icmp slt i64 %ticket, %stop
-  br i1 %is_found, label %run, label %find
+  %seen = load atomic i64, ptr %team monotonic, align 8
+  br label %check
+check:
+  %left = phi i64 [%seen, %entry], [%now, %draw]
+  %has_ticket = icmp sgt i64 %left, 0
+  br i1 %has_ticket, label %draw, label %end
+draw:
+  %fewer = sub i64 %left, 1
+  %outcome = cmpxchg ptr %team, i64 %left, i64 %fewer acquire monotonic
+  %now = extractvalue {i64, i1} %outcome, 0
+  %is_drawn = extractvalue {i64, i1} %outcome, 1
+  br i1 %is_drawn, label %run, label %check
 run:
-  call void @await(ptr %job, i64 %first)
-  %function = load ptr, ptr %phase
-  %taken.at = getelementptr %job, ptr %job, i64 0, i32 8, i64 %number
+  %phase.at = getelementptr %team, ptr %team, i64 0, i32 3
+  %phase = load {ptr, ptr, i64, i64}, ptr %phase.at
+  %function = extractvalue {ptr, ptr, i64, i64} %phase, 0
+  %buffers = extractvalue {ptr, ptr, i64, i64} %phase, 1
+  %tasks = extractvalue {ptr, ptr, i64, i64} %phase, 2
+  %threads = extractvalue {ptr, ptr, i64, i64} %phase, 3
+  %taken.at = getelementptr %team, ptr %team, i64 0, i32 2
   %task = call i64 @take_task(ptr %taken.at, i64 %tasks, i64 %worker, i64 %threads)
   call void %function(ptr %buffers, i64 %task, i64 %tasks)
-  atomicrmw add ptr %finished.at, i64 1 release
-  br label %claim
+  %unfinished.at = getelementptr %team, ptr %team, i64 0, i32 1
+  atomicrmw sub ptr %unfinished.at, i64 1 release
+  br label %end
 end:
-  ret void
+  ret i64 %left
 }
 
-; A helper may start after the call has returned, so the job is on the heap and its last holder frees it.
-define internal void @release(ptr %job) {
-  %holders.at = getelementptr %job, ptr %job, i64 0, i32 2
+; A helper may start after the call has returned, so the team is on the heap and its last holder frees it.
+define internal void @release(ptr %team) {
+  %holders.at = getelementptr %team, ptr %team, i64 0, i32 8
   %holders = atomicrmw sub ptr %holders.at, i64 1 acq_rel
   %is_last = icmp eq i64 %holders, 1
-  %garbage = select i1 %is_last, ptr %job, ptr null
+  %garbage = select i1 %is_last, ptr %team, ptr null
   call void @free(ptr %garbage)
   ret void
 }
 
-define internal void @help(ptr %job) {
-  %begun.at = getelementptr %job, ptr %job, i64 0, i32 7
-  %worker = atomicrmw add ptr %begun.at, i64 1 monotonic
-  call void @work(ptr %job, i64 %worker)
-  call void @release(ptr %job)
+define internal void @leave(ptr %team, i64 %seat) {
+  %bit = shl i64 1, %seat
+  %seats.at = getelementptr %team, ptr %team, i64 0, i32 7
+  atomicrmw xor ptr %seats.at, i64 %bit monotonic
+  call void @release(ptr %team)
   ret void
 }
 
-define void @jaxgk_run_on_pool(ptr %frame, ptr %buffers, ptr %phases, i64 %count) {
+; The team is aligned to 128 bytes, and the low bits of its address carry the helper's seat.
+define internal void @help(ptr %invitation) {
+entry:
+  %team = call ptr @llvm.ptrmask.p0.i64(ptr %invitation, i64 -128)
+  %address = ptrtoint ptr %invitation to i64
+  %seat = and i64 %address, 127
+  br label %look
+look:
+  %turn = phi i64 [0, %entry], [0, %look], [%next, %wait]
+  %left = call i64 @work(ptr %team, i64 %seat)
+  %has_worked = icmp sgt i64 %left, 0
+  br i1 %has_worked, label %look, label %decide
+decide:
+  %is_open = icmp eq i64 %left, 0
+  %is_patient = icmp slt i64 %turn, 256
+  %stays = and i1 %is_open, %is_patient
+  br i1 %stays, label %wait, label %end
+wait:
+  call void @idle(i64 %turn)
+  %next = add i64 %turn, 1
+  br label %look
+end:
+  call void @leave(ptr %team, i64 %seat)
+  ret void
+}
+
+define internal ptr @team_in(ptr %frame, ptr %slot) {
 entry:
   %threads.at = alloca i64
-  %end = getelementptr %job, ptr null, i64 0, i32 8, i64 %count
-  %size = ptrtoint ptr %end to i64
-  %spare = alloca i8, i64 %size, align 8
+  %known = load ptr, ptr %slot
+  %is_first = icmp eq ptr %known, null
+  br i1 %is_first, label %allocate, label %end
+allocate:
+  %new = call ptr @aligned_alloc(i64 128, i64 128)
+  %is_refused = icmp eq ptr %new, null
+  br i1 %is_refused, label %end, label %fill
+fill:
   store i64 1, ptr %threads.at
   call i1 @call_pool(ptr %frame, i64 12, i64 32, ptr %threads.at, ptr null)  ; fails without a pool
   %reported = load i64, ptr %threads.at
-  %allocated = call ptr @malloc(i64 %size)
-  %is_alone = icmp eq ptr %allocated, null
-  %job = select i1 %is_alone, ptr %spare, ptr %allocated
-  %available = call i64 @llvm.smax.i64(i64 %reported, i64 1)
-  %threads = select i1 %is_alone, i64 1, i64 %available
-  br label %count_tasks
-count_tasks:
-  %i = phi i64 [0, %entry], [%next, %count_tasks]
-  %before = phi i64 [0, %entry], [%total, %count_tasks]
-  %widest.before = phi i64 [1, %entry], [%widest, %count_tasks]
-  %phase = getelementptr %phase, ptr %phases, i64 %i
-  %tasks = call i64 @tasks_of(ptr %phase, i64 %threads)
-  %total = add i64 %before, %tasks
-  %widest = call i64 @llvm.smax.i64(i64 %widest.before, i64 %tasks)
-  %next = add i64 %i, 1
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %count_tasks, label %start
-start:
-  %workers = call i64 @llvm.smin.i64(i64 %widest, i64 %threads)
-  %holders = select i1 %is_alone, i64 2, i64 %workers  ; one too many, so that the spare job is never freed
-  %j0 = insertvalue %job zeroinitializer, i64 %holders, 2
-  %j1 = insertvalue %job %j0, ptr %buffers, 3
-  %j2 = insertvalue %job %j1, ptr %phases, 4
-  %j3 = insertvalue %job %j2, i64 %total, 5
-  %j4 = insertvalue %job %j3, i64 %threads, 6
-  %j5 = insertvalue %job %j4, i64 1, 7
-  call void @llvm.memset.p0.i64(ptr %job, i8 0, i64 %size, i1 0)
-  store %job %j5, ptr %job
-  br label %head
-head:
-  %started = phi i64 [1, %start], [%started.next, %spawn], [%started.next, %refused]
-  %wants_help = icmp slt i64 %started, %workers
-  br i1 %wants_help, label %spawn, label %join
-spawn:
-  %is_scheduled = call i1 @call_pool(ptr %frame, i64 11, i64 40, ptr @help, ptr %job)
-  %started.next = add i64 %started, 1
-  br i1 %is_scheduled, label %head, label %refused
+  %threads = call i64 @llvm.smax.i64(i64 %reported, i64 1)
+  %filled = insertvalue %team {i64 0, i64 0, i64 0, ptr null, ptr null, i64 0, i64 0, i64 1, i64 1}, i64 %threads, 6
+  store %team %filled, ptr %new
+  store ptr %new, ptr %slot
+  br label %end
+end:
+  %found = phi ptr [%known, %entry], [null, %allocate], [%new, %fill]
+  ret ptr %found
+}
+
+; Fills the first %workers seats. The leader has seat 0.
+define internal void @invite(ptr %frame, ptr %team, i64 %workers) {
+entry:
+  %seats.at = getelementptr %team, ptr %team, i64 0, i32 7
+  %holders.at = getelementptr %team, ptr %team, i64 0, i32 8
+  br label %look
+look:
+  %seats = load atomic i64, ptr %seats.at monotonic, align 8
+  %free = xor i64 %seats, -1
+  %seat = call i64 @llvm.cttz.i64(i64 %free, i1 0)
+  %is_wanted = icmp slt i64 %seat, %workers
+  br i1 %is_wanted, label %ask, label %end
+ask:
+  %bit = shl i64 1, %seat
+  atomicrmw or ptr %seats.at, i64 %bit monotonic
+  atomicrmw add ptr %holders.at, i64 1 monotonic
+  %invitation = getelementptr i8, ptr %team, i64 %seat
+  %is_scheduled = call i1 @call_pool(ptr %frame, i64 11, i64 40, ptr @help, ptr %invitation)
+  %left = load atomic i64, ptr %team monotonic, align 8
+  %has_work = icmp sgt i64 %left, 0
+  br i1 %is_scheduled, label %again, label %refused
+again:
+  br i1 %has_work, label %look, label %end
 refused:
-  call void @release(ptr %job)
-  br label %head
-join:
-  call void @work(ptr %job, i64 0)
-  call void @await(ptr %job, i64 %total)
-  call void @release(ptr %job)
+  call void @leave(ptr %team, i64 %seat)
+  br label %end
+end:
+  ret void
+}
+
+; Runs all the tasks of a phase. One that %is_capped gets no more tasks than threads.
+define void @jaxgk_share(ptr %frame, ptr %slot, ptr %function, ptr %buffers, i64 %most, i1 %is_capped) {
+entry:
+  %spare = alloca %team
+  store %team {i64 0, i64 0, i64 0, ptr null, ptr null, i64 0, i64 1, i64 1, i64 1}, ptr %spare
+  %allocated = call ptr @team_in(ptr %frame, ptr %slot)
+  %is_alone = icmp eq ptr %allocated, null
+  %team = select i1 %is_alone, ptr %spare, ptr %allocated
+  %threads.at = getelementptr %team, ptr %team, i64 0, i32 6
+  %threads = load i64, ptr %threads.at
+  %workers = call i64 @llvm.smin.i64(i64 %most, i64 %threads)
+  %tasks = select i1 %is_capped, i64 %workers, i64 %most
+  %p0 = insertvalue {i64, i64, ptr, ptr, i64} zeroinitializer, i64 %tasks, 0
+  %p1 = insertvalue {i64, i64, ptr, ptr, i64} %p0, ptr %function, 2
+  %p2 = insertvalue {i64, i64, ptr, ptr, i64} %p1, ptr %buffers, 3
+  %p3 = insertvalue {i64, i64, ptr, ptr, i64} %p2, i64 %tasks, 4
+  %unfinished.at = getelementptr %team, ptr %team, i64 0, i32 1
+  store {i64, i64, ptr, ptr, i64} %p3, ptr %unfinished.at
+  store atomic i64 %tasks, ptr %team release, align 8
+  call void @invite(ptr %frame, ptr %team, i64 %workers)
+  br label %take
+take:
+  %left = call i64 @work(ptr %team, i64 0)
+  %has_more = icmp sgt i64 %left, 1
+  br i1 %has_more, label %take, label %check
+check:
+  %turn = phi i64 [0, %take], [%next, %wait]
+  %unfinished = load atomic i64, ptr %unfinished.at acquire, align 8
+  %is_done = icmp eq i64 %unfinished, 0
+  br i1 %is_done, label %end, label %wait
+wait:
+  call void @idle(i64 %turn)
+  %next = add i64 %turn, 1
+  br label %check
+end:
+  ret void
+}
+
+define void @jaxgk_dismiss(ptr %slot) {
+entry:
+  %team = load ptr, ptr %slot
+  %is_none = icmp eq ptr %team, null
+  br i1 %is_none, label %end, label %close
+close:
+  store atomic i64 -1, ptr %team monotonic, align 8
+  call void @release(ptr %team)
+  br label %end
+end:
+  ret void
+}
+
+; Buffers have swapped their pointers, which are in %cells. Gives one its %own memory back, and its contents with it.
+define void @jaxgk_bring_home(ptr %cells, ptr %cell, ptr %own, i64 %size) {
+entry:
+  %spare = alloca [4096 x i8], align 64
+  %other = load ptr, ptr %cell
+  %is_home = icmp eq ptr %other, %own
+  br i1 %is_home, label %end, label %find
+find:
+  %holder = phi ptr [%cells, %entry], [%following, %find]
+  %following = getelementptr ptr, ptr %holder, i64 1
+  %held = load ptr, ptr %holder
+  %is_found = icmp eq ptr %held, %own
+  br i1 %is_found, label %exchange, label %find
+exchange:
+  %done = phi i64 [0, %find], [%next, %exchange]
+  %left = sub i64 %size, %done
+  %piece = call i64 @llvm.smin.i64(i64 %left, i64 4096)
+  %here = getelementptr i8, ptr %own, i64 %done
+  %there = getelementptr i8, ptr %other, i64 %done
+  call void @llvm.memcpy.p0.p0.i64(ptr %spare, ptr %here, i64 %piece, i1 0)
+  call void @llvm.memcpy.p0.p0.i64(ptr %here, ptr %there, i64 %piece, i1 0)
+  call void @llvm.memcpy.p0.p0.i64(ptr %there, ptr %spare, i64 %piece, i1 0)
+  %next = add i64 %done, %piece
+  %has_more = icmp slt i64 %next, %size
+  br i1 %has_more, label %exchange, label %record
+record:
+  store ptr %other, ptr %holder
+  store ptr %own, ptr %cell
+  br label %end
+end:
   ret void
 }
 
@@ -221,4 +319,8 @@ define void @jaxgk_ask_huge_pages(ptr %buffer, i64 %size) {
   ret void
 }
 """
-)
+
+
+def library(host: Host) -> str:
+    pause = "call void @llvm.x86.sse2.pause()" if host.is_x86 else "call void @llvm.aarch64.isb(i32 15)"
+    return _LIBRARY.replace("PAUSE", pause)

@@ -1,16 +1,18 @@
 """A plan as a routine of parallel phases: fill the accumulators, run the rows, merge the partial results."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 
 from jaxgk.loops import index as ix
-from jaxgk.loops import stages
+from jaxgk.loops import stages, tree
 from jaxgk.loops.expr import I64, Expr, convert, identity, neutral
 from jaxgk.loops.index import LANES, Buffer, Index, points
 from jaxgk.loops.plan import Merge, Plan, Product, Sweep
 from jaxgk.loops.rows import Span
 from jaxgk.loops.statement import Statement, replaced
-from jaxgk.loops.tree import SPLIT, TASK, MatrixTiles, Node, Parallel, Routine
+from jaxgk.loops.tree import SPLIT, TASK, Copy, MatrixTiles, Node, Parallel, Routine
 from jaxgk.planning import partition
 from jaxgk.planning.targets import cpu
 
@@ -83,7 +85,6 @@ class _Accumulators:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.before, self.after = plan, list[Node](), list[Node]()
-        self.scratch: list[Buffer] = []
         self.aliases = dict(plan.aliases)
 
     def _in_scratch(self, statement: Statement, span: Span, copies: int) -> Statement:
@@ -91,7 +92,6 @@ class _Accumulators:
         spread = SPREAD if copies > 1 and _has_hot_bins(statement, span) else 1
         pitch, how = -(-whole.size // PITCH) * PITCH, str(statement.combine)
         partial = Buffer(f"{whole.name}.partial", statement.accumulator, copies * spread * pitch)
-        self.scratch.append(partial)
         if isinstance(start, Expr) and start is identity(how, start.dtype):
             self.before.append(_fill(partial, partial.size, start))
         else:
@@ -124,7 +124,7 @@ def _of_sweep(plan: Plan) -> Routine:
     sweep, around = plan.body, _Accumulators(plan)
     spanned = [(around.placed(statement), sweep.spans[statement.buffer]) for statement in sweep.statements]
     body = [*around.before, _over_rows(plan, spanned, sweep.outputs), *around.after]
-    return Routine(body, plan.inputs, [*sweep.outputs, *around.scratch], around.aliases)
+    return Routine(body, plan.inputs, list(sweep.outputs), around.aliases)
 
 
 def _after_splits(product: Product, splits: int, total: Expr) -> Parallel:
@@ -145,12 +145,28 @@ def _of_product(plan: Plan) -> Routine:
         return Routine([MatrixTiles(product, 1, list(product.stores))], plan.inputs, outputs, dict(plan.aliases))
     axes = product.stores[0].axes
     size, at = points(axes), ix.flatten(axes, [axis.extent for axis in axes])
-    partial = Buffer("partial", product.total.dtype, splits * size)
+    partial = Buffer(f"{outputs[0].name}.partial", product.total.dtype, splits * size)
     terms = [ix.load(partial, at + split * size) for split in range(splits)]
     first = MatrixTiles(product, splits, [Statement(partial, axes, SPLIT * size + at, product.total)])
     body: list[Node] = [first, _after_splits(product, splits, sum(terms[1:], terms[0]))]
-    return Routine(body, plan.inputs, [*outputs, partial], dict(plan.aliases))
+    return Routine(body, plan.inputs, outputs, dict(plan.aliases))
+
+
+def _with_loops(body: list[Node], is_alone: bool = False) -> list[Node]:
+    """A body that `is_alone` is one task's."""
+    nodes = []
+    for node in body:
+        if isinstance(node, Plan):
+            nodes += routine(node).body
+        elif isinstance(node, Copy) and node.to.nbytes > cpu().cache_bytes // 2 and not is_alone:
+            nodes.append(_fill(node.to, node.to.size, node.source))
+        else:
+            is_task = is_alone or bool(getattr(node, "tasks", 0))
+            nodes.append(tree.with_parts(node, functools.partial(_with_loops, is_alone=is_task)))
+    return nodes
 
 
 def routine(plan: Plan) -> Routine:
+    if isinstance(plan.body, Routine):
+        return dataclasses.replace(plan.body, body=_with_loops(plan.body.body))
     return _of_product(plan) if isinstance(plan.body, Product) else _of_sweep(plan)

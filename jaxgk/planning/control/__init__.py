@@ -1,0 +1,1 @@
+"""Planning a kernel that holds loops and branches."""
