@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxgk
 from jaxgk.backends.cpu import host
+from jaxgk.graph.kernel import Kernel, is_kernel, is_straight
 from jaxgk.graph.program import Program, evaluate, nested
 from jaxgk.passes.memory import strategies
 from jaxgk.planning.targets import TARGETS
@@ -77,7 +78,9 @@ def names(report):
 
 def equations(report, name):
     """The equations of one primitive, in bodies too."""
-    return [eqn for body in nested(Program.of(report.jaxpr)) for eqn in body.eqns if eqn.primitive.name == name]
+    eqns = [eqn for body in nested(Program.of(report.jaxpr)) for eqn in body.eqns]
+    eqns += [inner for eqn in eqns if is_kernel(eqn) and not is_straight(eqn) for inner in Kernel.of(eqn).all_eqns]
+    return [eqn for eqn in eqns if eqn.primitive.name == name]
 
 
 def fused(report):
@@ -113,3 +116,8 @@ def temporaries(jitted, *args):
 def only(strategy):
     """A context in which any `memory_limit` gets one strategy."""
     return mock.patch.object(strategies, "rounds", lambda _: [[strategy]])
+
+
+def loops_in_xla():
+    """A context in which no kernel holds a loop, as when a loop has something that kernels lack."""
+    return machine(runs_loops=False)

@@ -28,10 +28,8 @@ BACKENDS: dict[str, Any] = {"cpu": cpu, "gpu": gpu, "tpu": tpu}
 def _run(kernel: Kernel, options: Options, *args: Any) -> list[Any]:
     assert kernel.plan
     arrays = {kernel.buffers[var]: arg for var, arg in zip(kernel.inputs, args, strict=False) if var in kernel.buffers}
-    arrays = {
-        b: jax.random.key_data(x) if pairs.is_key(x.dtype) else jnp.asarray(x)
-        for b, x in (arrays | kernel.constants).items()
-    }
+    arrays = {buffer: jax.random.key_data(x) if pairs.is_key(x.dtype) else x for buffer, x in arrays.items()}
+    arrays |= {b: value if isinstance(value, JaxprEqn) else jnp.asarray(value) for b, value in kernel.constants.items()}
     types = {kernel.buffers[var]: compat.physical_aval(var.aval) for var in kernel.outputs if size(var)}
     results = BACKENDS[kernel.backend].run(kernel.plan, arrays, types, args[len(kernel.inputs) :], options)
 

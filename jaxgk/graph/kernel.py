@@ -66,7 +66,7 @@ class Kernel:
     holds_loops: bool = False  # whether its plan is a whole routine. No pass opens it but to plan it again.
     plan: Plan | None = None  # of a generated kernel. A pass that changes the equations has it planned again.
     buffers: dict[Var, Buffer] = dataclasses.field(default_factory=dict)  # what the plan calls each stored value
-    constants: dict[Buffer, Any] = dataclasses.field(default_factory=dict)  # that its bodies hold
+    constants: dict[Buffer, Any] = dataclasses.field(default_factory=dict)  # arrays, and callbacks' equations
     recomputed: frozenset[Var] = frozenset()  # the values that an earlier kernel computes too
     fenced: frozenset[Var] = frozenset()  # those that XLA must compute as it does their copies, whatever is around
     accumulators: tuple[tuple[Var, Var, Any], ...] = ()  # an operand, the result that it becomes, and its fill

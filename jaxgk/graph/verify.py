@@ -10,7 +10,7 @@ from jaxgk.graph import origins
 from jaxgk.graph.kernel import Kernel, is_kernel
 from jaxgk.graph.program import Program, nested
 from jaxgk.graph.selections import Selections
-from jaxgk.loops import tree
+from jaxgk.loops import arena, tree
 from jaxgk.loops.expr import TRUE, Expr, walk
 from jaxgk.loops.index import SHORT, Buffer, Index
 from jaxgk.loops.plan import Plan, Product, Sweep
@@ -57,6 +57,14 @@ def _accumulators(kernel: Kernel, plan: Plan, name: str) -> None:
     _require(results <= shared, "accumulators are for scatters and for sums that collide", name)
 
 
+def _tasks(routine: tree.Routine, name: str) -> None:
+    for loop, own in arena.of(routine).of_tasks.items():
+        for node in tree.nodes(loop.body):
+            shared = [b for b in tree.writes(node) if routine.home(b).name not in own.small | own.offsets]
+            is_update = all(s.combine == "set" for s in tree.statements(node) if s.buffer in shared)
+            _require(not shared or (is_update and isinstance(node, tree.Block)), "tasks set only their own tiles", name)
+
+
 def _kernel(eqn: JaxprEqn) -> None:
     kernel, name = Kernel.of(eqn), eqn.params["name"]
     _require(not any(inner.effects for inner in kernel.eqns), "kernels hold no effects", name)
@@ -66,6 +74,8 @@ def _kernel(eqn: JaxprEqn) -> None:
         _require(given.issuperset(kernel.plan.inputs), "a plan reads its kernel's operands alone", name)
         _accesses(kernel.plan, name)
         _accumulators(kernel, kernel.plan, name)
+    if kernel.plan and kernel.holds_loops:
+        _tasks(kernel.plan.body, name)
 
 
 def structure(program: Program) -> None:

@@ -9,6 +9,7 @@ from jaxgk.loops.tree import Node, Repeat, Routine, Serial, Swap
 
 SMALL_BYTES = 256  # up to which a buffer may well end up in registers
 LINE_BYTES = 64
+STACK_BYTES = 128 * 1024  # that a task's arena may take of its stack. Larger ones are parts of the routine's.
 
 
 @dataclasses.dataclass
@@ -19,6 +20,11 @@ class Arena:
     offsets: dict[str, int]
     nbytes: int
     of_tasks: dict[Node, "Arena"]
+
+
+def name_of_shares(loop: Serial) -> str:
+    """Of the scratch that holds the arenas of a loop's tasks."""
+    return f"{loop.counter.name}.arenas"
 
 
 class _Lives:
@@ -84,4 +90,7 @@ def of(routine: Routine) -> Arena:
         if isinstance(loop, Serial) and loop.tasks:
             own = [name for name in left if first <= lives.spans[name][0] and lives.spans[name][1] <= last]
             of_tasks[loop], left = lives.packed(own, {}), sorted(set(left).difference(own), key=left.index)
+            if of_tasks[loop].nbytes > STACK_BYTES:
+                left.append(name := name_of_shares(loop))
+                lives.spans[name], lives.sizes[name] = [first, last], loop.tasks * of_tasks[loop].nbytes
     return lives.packed(left, of_tasks)

@@ -113,8 +113,8 @@ def _node(node: Node) -> Lines:
         case Branch(index, arms):
             for number, arm in enumerate(arms):
                 yield from _under(f"if {index.name} is {number}", _body(arm))
-        case _:
-            yield str(node)
+        case tree.HostCall(function, operands, results):
+            yield f"{_typed(results)} = call {function.name} in Python with ({_typed(operands)})"
 
 
 def _body(body: Iterable[Node]) -> Lines:

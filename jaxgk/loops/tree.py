@@ -101,6 +101,15 @@ class Branch:
     arms: list[list[Node]]
 
 
+@_node
+class HostCall:
+    """Calls the Python function whose number is in `function`."""
+
+    function: Buffer
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+
+
 # A plan's tree has plans of sweeps and products among its leaves. A back end turns those into loops.
 Node = Any
 
@@ -143,6 +152,8 @@ def reads(node: Node) -> list[Buffer]:
     match node:
         case Copy(source=buffer) | Swap(source=buffer) | Repeat(test=buffer) | Branch(index=buffer):
             return [buffer]
+        case HostCall(function, operands):
+            return list(dict.fromkeys([function, *operands]))
         case MatrixTiles(product) | Plan(body=Product() as product):
             others = [product.left, product.right]
         case _:
@@ -156,6 +167,8 @@ def writes(node: Node) -> list[Buffer]:
     match node:
         case Copy(to=buffer) | Swap(to=buffer) | Allocate(buffer) | Serial(counter=buffer):
             return [buffer]
+        case HostCall():
+            return list(node.results)
         case Plan():
             return list(node.body.outputs)
     return [buffer for buffer in dict.fromkeys(s.buffer for s in statements(node)) if not buffer.is_local]

@@ -96,7 +96,7 @@ def term(eqn: JaxprEqn, space: Domain, at: Indices) -> Generator[Read, Expr, Exp
         values.append((yield from rules.whole(Read(operand, tuple(at[place] for place in places)))))
     name = eqn.primitive.name
     if pairs.is_complex(eqn.outvars[0].aval.dtype):
-        return pairs.picked(at[-1], *functools.reduce(complex_.multiply, values))
+        return pairs.picked(at[-1], *functools.reduce(complex_.scaled_or_multiplied, values))
     if name in ARG_REDUCTIONS:
         return _ranking_key(values[0], at[space.reduced[0]], name == "argmax")
     if name == "dot_general":

@@ -152,6 +152,8 @@ def of(eqn: JaxprEqn) -> list[Axis]:
     if (dims := _untouched(eqn)) is not None:
         moving = [[d if shape(atom) and shape(atom)[d] > 1 else None for atom in eqn.invars] for d in dims]
         return [Axis(tuple(operands), (d,) * len(eqn.outvars)) for d, operands in zip(dims, moving, strict=True)]
+    if name == "unfilled":
+        return [Axis((None,) * len(eqn.invars), (d,)) for d in range(len(shape(eqn.outvars[0])))]
     if name in KEY_VIEWS:
         return [Axis((d,), (d,)) for d in range(min(len(shape(atom)) for atom in atoms))]
     if name == "reshape":
@@ -170,7 +172,7 @@ def of(eqn: JaxprEqn) -> list[Axis]:
 def params_of_piece(eqn: JaxprEqn, axis: Axis, operand_shapes: list[tuple], result_shape: tuple) -> dict[str, Any]:
     """An equation's parameters for a piece with these shapes."""
     name, params = eqn.primitive.name, eqn.params
-    if key := {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}.get(name):
+    if key := {"broadcast_in_dim": "shape", "iota": "shape", "unfilled": "shape", "reshape": "new_sizes"}.get(name):
         return params | {key: result_shape}
     if name == "windows":
         return params | {"counts": result_shape[len(params["slides"]) :]}

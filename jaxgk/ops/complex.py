@@ -28,6 +28,12 @@ def multiply(z: Pair, w: Pair) -> Pair:
     return z[0] * w[0] - z[1] * w[1], z[1] * w[0] + z[0] * w[1]
 
 
+def scaled_or_multiplied(z: Any, w: Any) -> Pair:
+    """One term of a matrix product, whose other factor may be real."""
+    z, w = (z, w) if isinstance(z, tuple) else (w, z)
+    return multiply(z, w) if isinstance(w, tuple) else (z[0] * w, z[1] * w)
+
+
 def _square(z: Pair) -> Pair:
     """As JAX has it, with no cancellation."""
     a, b = z

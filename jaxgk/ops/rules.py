@@ -128,7 +128,9 @@ def _view(mapping: Mapping, eqn: JaxprEqn, at: Indices, result: int) -> Generato
 
 def _iota(eqn: JaxprEqn, at: Indices, _: int) -> Generator[Read, Expr, Expr]:
     yield from ()
-    return ix.as_value(at[eqn.params["dimension"]], eqn.outvars[0].aval.dtype)
+    dtype = eqn.outvars[0].aval.dtype
+    value = ix.as_value(at[eqn.params["dimension"]], pairs.part_type(dtype))
+    return pairs.picked(at[-1], value, const(0, value.dtype)) if is_pair(dtype) else value
 
 
 def unpadded(index: Index, extent: int, low: int, interior: int) -> tuple[Index, Expr]:
@@ -258,7 +260,7 @@ def element(eqn: JaxprEqn, at: Indices, result: int) -> Generator[Read, Expr, Ex
     name = eqn.primitive.name
     if name in ON_COMPLEX and any(is_pair(atom.aval.dtype) for atom in (eqn.invars[0], eqn.outvars[0])):
         return _of_complex(eqn, at, result)
-    if name not in KEY_VIEWS and is_pair(eqn.outvars[0].aval.dtype):
+    if name not in (*KEY_VIEWS, "iota") and is_pair(eqn.outvars[0].aval.dtype):
         return on_part(RULES[name](eqn, at[:-1], result), at[-1])
     return RULES[name](eqn, at, result)
 
@@ -305,10 +307,10 @@ def has_too_many_pieces(eqn: JaxprEqn) -> bool:
 def _takes_pairs(eqn: JaxprEqn) -> bool:
     name, types = eqn.primitive.name, {atom.aval.dtype for atom in eqn.invars}
     if name == "dot_general":
-        return types == {eqn.outvars[0].aval.dtype}
+        return {pairs.part_type(dtype) for dtype in types} == {pairs.part_type(eqn.outvars[0].aval.dtype)}
     if name in ON_COMPLEX:
         return len(types) == 1 and eqn.params.get("new_dtype") != BOOL
-    return name in _ON_EITHER_PART or name in KEY_VIEWS
+    return name in _ON_EITHER_PART or name in (*KEY_VIEWS, "iota")
 
 
 def refusal(eqn: JaxprEqn) -> str | None:

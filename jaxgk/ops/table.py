@@ -25,6 +25,7 @@ class Trait(enum.Flag):
     WINDOW = enum.auto()
     LAZY_IN_XLA = enum.auto()  # XLA folds it into what reads it, or reads through it at no cost
     FUSED_BY_XLA = enum.auto()  # XLA puts it in one loop with the elementwise work around it
+    CALLED_BY_XLA = enum.auto()  # XLA leaves it to a routine of its runtime, or to Python
     PLUMBING = enum.auto()  # ours, and computes nothing
 
 
@@ -70,6 +71,10 @@ _HAVING = {
         *(*rules.RULES, *elementwise.WITHOUT_EXPRESSION, *_CUMULATIVE),
         *("random_bits", "dynamic_update_slice", "reduce_window_sum"),
     },
+    Trait.CALLED_BY_XLA: {
+        *("cholesky", "lu", "triangular_solve", "eig", "eigh", "svd", "geqrf", "householder_product", "schur"),
+        *("fft", "sort", "top_k", "ffi_call", "pure_callback", "conv_general_dilated"),
+    },
     Trait.PLUMBING: {"after", "unfilled", "clear"},
 }
 
@@ -84,6 +89,7 @@ MOVES, SELECTIONS, COMPARISONS, EXACT = map(named, (Trait.MOVE, Trait.SELECTION,
 PRODUCTS, CUMULATIVE, WINDOWS, PLUMBING = map(named, (Trait.PRODUCT, Trait.CUMULATIVE, Trait.WINDOW, Trait.PLUMBING))
 LAZY_IN_XLA, FUSED_BY_XLA = map(named, (Trait.LAZY_IN_XLA, Trait.FUSED_BY_XLA))
 CONTROL = frozenset({"scan", "while", "cond"})
+CALLED_BY_XLA = named(Trait.CALLED_BY_XLA)
 ACCUMULATIONS = named(Trait.REDUCTION | Trait.SCATTER)
 
 

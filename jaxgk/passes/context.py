@@ -37,12 +37,17 @@ class Context:
     holder: JaxprEqn | None = None  # the equation whose body the program is
     in_loop: bool = False
     is_enclosed: bool = False  # whether the program is to be all in one kernel, with no help from XLA
+    disruption: float = 0  # what a call would cost the loops around, which XLA could no longer compile whole
     tile_depth: int = 0  # how many tile loops the program is inside
     strategy: Strategy = Strategy()
     plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # by structure, as layers repeat each other
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def call_cost(self) -> float:
+        return self.target.launch + self.disruption
 
     def table_refusal(self, name: str, entry: str | None = None) -> str | None:
         """Why the operation table, as the options leave it, lacks a primitive. `entry` is its row in the table."""

@@ -30,6 +30,7 @@ from jaxgk.passes.fusion.split import split
 from jaxgk.passes.memory.in_place import in_place
 from jaxgk.passes.memory.strategies import save_memory
 from jaxgk.passes.memory.tile_loops import is_tile_loop
+from jaxgk.planning import work
 
 Pass = Callable[[Program, Context], Program]
 Steps = dict[str, Program]  # the program after each pass
@@ -86,7 +87,8 @@ def _everywhere(step: Pass, program: Program, context: Context) -> Program:
         owned = carried(holder, body) if is_loop else buffers().handed_to(holder, positions()[id(holder)], body)
         depth = context.tile_depth + is_tile_loop(holder)
         inner = context.replace(owned=owned, holder=holder, in_loop=context.in_loop or is_loop, tile_depth=depth)
-        return _everywhere(step, body, inner)
+        lost = work.disruption(holder, context.target) if is_loop else 0
+        return _everywhere(step, body, inner.replace(disruption=max(lost, context.disruption)))
 
     return map_bodies(program, on_body)
 

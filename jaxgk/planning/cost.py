@@ -55,6 +55,7 @@ class CostModel:
     random_access: float  # of an element that cannot be moved as part of a vector
     update: float  # of a wide accumulator in memory
     launch: float
+    dispatch: float  # of one of XLA's own operations
     task: float  # the least work that is worth waking a thread for
     private_bytes: int  # what the tasks' partial results may take together, however small the inputs
     scratch_bytes: float = math.inf  # and what they may take at most

@@ -38,10 +38,16 @@ def _no_gain_on_accelerator(sweep: Sweep, kernel: Kernel, shares_work: bool, tar
 
 class Profit:
     def __init__(
-        self, program: Program, holder: JaxprEqn | None, target: Target, refusal: Callable[[JaxprEqn], str | None]
+        self,
+        program: Program,
+        holder: JaxprEqn | None,
+        call_cost: float,
+        target: Target,
+        refusal: Callable[[JaxprEqn], str | None],
     ) -> None:
         eqns = [inner for eqn in program.eqns for inner in contents(eqn)]
         self._made, self._readers, self._target, self._refusal = producers(eqns), users(eqns), target, refusal
+        self._call_cost = call_cost
         self._sliced: set[Var] = set()  # what a scan reads from, or writes to, its stacked arrays
         if holder and holder.primitive.name == "scan":
             constants, carried = compat.scan_counts(holder)
@@ -50,7 +56,7 @@ class Profit:
     def too_small(self, eqns: Sequence[JaxprEqn]) -> str | None:
         return (
             None
-            if work.repays_a_call(eqns, self._target)
+            if work.repays_a_call(eqns, self._call_cost, self._target)
             else "has so little work that a call would cost more than it saves"
         )
 

@@ -88,6 +88,7 @@ _CPU = Target(
     random_access=40.0,
     update=8.0,
     launch=2e5,
+    dispatch=5e3,
     task=4e6,
     private_bytes=4 * MIB,
 )
@@ -108,6 +109,7 @@ _GPU = Target(
     random_access=40.0,
     update=8.0,
     launch=2e5,
+    dispatch=0,  # it is a launch like any other
     task=4e6,
     private_bytes=32 * MIB,
 )

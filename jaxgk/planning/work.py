@@ -7,15 +7,20 @@ from typing import Any
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxgk.graph import liveness
-from jaxgk.graph.kernel import Kernel, is_kernel
-from jaxgk.graph.program import Program, bodies
+from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.program import Program, bodies, nested
 from jaxgk.ops import accumulations
 from jaxgk.ops.atoms import nbytes, shape, size
-from jaxgk.ops.table import PLUMBING, VIEWS
+from jaxgk.ops.table import CALLED_BY_XLA, PLUMBING, VIEWS
 from jaxgk.planning import cost
 from jaxgk.planning.cost import CostModel
 
+USUAL_TRIPS = 16  # of a loop whose own number is not known
 SCALAR_IN_XLA = 16  # what XLA may spend on an element, since it does not always use vectors
+
+
+def trips(eqn: JaxprEqn) -> int:
+    return eqn.params.get("length", USUAL_TRIPS if eqn.primitive.name == "while" else 1)
 
 
 def of_equation(eqn: JaxprEqn, costs: CostModel) -> float:
@@ -31,7 +36,7 @@ def of_equation(eqn: JaxprEqn, costs: CostModel) -> float:
     ):
         return 0
     if inner := bodies(eqn):
-        return eqn.params.get("length", 1) * max([of_program(body, costs) for body in inner])
+        return trips(eqn) * max([of_program(body, costs) for body in inner])
     points = size(eqn.outvars[0])
     if name in accumulations.REDUCTIONS:
         return points * accumulations.domain(eqn).terms
@@ -65,7 +70,7 @@ def of_jaxpr(jaxpr: Any, costs: CostModel) -> float:
     return total
 
 
-def repays_a_call(eqns: Iterable[JaxprEqn], costs: CostModel) -> bool:
+def repays_a_call(eqns: Iterable[JaxprEqn], price: float, costs: CostModel) -> bool:
     """Whether there is so much work that a kernel could save the time that calling it takes."""
     total = 0.0
     for eqn in (eqn for eqn in eqns if eqn.primitive.name not in VIEWS):
@@ -75,4 +80,21 @@ def repays_a_call(eqns: Iterable[JaxprEqn], costs: CostModel) -> bool:
             else size(eqn.outvars[0])
         )
         total += of_equation(eqn, costs) + SCALAR_IN_XLA * moved
-    return total >= costs.launch
+    return total >= price
+
+
+def of_steps(program: Program, costs: CostModel) -> float:
+    """What XLA spends on a program with loops, at the least."""
+    total = 0.0
+    for eqn in program.eqns:
+        inner = sum(of_steps(body, costs) for body in bodies(eqn))
+        total += trips(eqn) * inner + of_equation(eqn, costs) * (not inner) + costs.dispatch / 8
+    return total
+
+
+def disruption(loop: JaxprEqn, costs: CostModel) -> float:
+    """XLA compiles a small loop as one function, unless it holds a call. Then it dispatches each of its operations."""
+    eqns = [eqn for body in bodies(loop) for part in nested(body) for eqn in part.eqns]
+    if any(eqn.effects or eqn.primitive.name in CALLED_BY_XLA for eqn in eqns):
+        return 0
+    return costs.dispatch * sum(len(contents(eqn)) for eqn in eqns if eqn.primitive.name not in VIEWS) / 2

@@ -14,6 +14,7 @@ from jaxgk.graph.program import BODY_PARAMS, Program, nested, producers
 from jaxgk.ops.accumulations import SCATTERS, never_collides
 from jaxgk.ops.atoms import nbytes
 from jaxgk.ops.table import CONTROL, PRODUCTS, VIEWS
+from jaxgk.passes.canonical import enclosed
 from jaxgk.passes.context import Context
 from jaxgk.passes.fusion import loops, matmul
 from jaxgk.planning import work
@@ -53,8 +54,8 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     name = eqn.primitive.name
     if is_kernel(eqn):
         return Kernel.of(eqn).reason
-    if name in CONTROL:
-        return loops.refusal(eqn, context) or "has too little work for a kernel"
+    if name in CONTROL or enclosed.becomes_a_loop(eqn):
+        return loops.refusal(eqn, context) if context.target.runs_loops or name not in CONTROL else None
     if name in ("clear", "unfilled", "optimized") or name in BODY_PARAMS:
         return None
     if name == "copy":

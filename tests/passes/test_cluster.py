@@ -21,6 +21,7 @@ from tests.helpers import (
     assert_close,
     equations,
     fused,
+    loops_in_xla,
     names,
     normal,
     rewritten,
@@ -133,6 +134,7 @@ def test_keep_is_the_identity_under_transformations():
     assert_close(jaxgk.keep(X), X)
 
 
+@loops_in_xla()
 def test_cluster_stays_inside_its_body():
     def program(xp, x):
         if xp is np:
@@ -218,12 +220,17 @@ class TestRegister:
     def scaled_square(self):
         primitive = core.Primitive("scaled_square")
         primitive.def_abstract_eval(lambda x, scale: x)
-        mlir.register_lowering(primitive, mlir.lower_fun(lambda x, scale: x * x * scale, multiple_results=False))
+        rule = mlir.lower_fun(lambda x, scale: x * x * scale, multiple_results=False)
+        mlir.register_lowering(primitive, lambda *args, **params: rule(*args, **params))  # which hides the function
         return primitive
 
     @staticmethod
     def program(primitive):
         return lambda xp, x: (3 * (x + 1) ** 2 if xp is np else primitive.bind(x + 1, scale=3)).sum(1)
+
+    def test_primitive_that_is_lowered_through_a_function_needs_no_registering(self, scaled_square):
+        mlir.register_lowering(scaled_square, mlir.lower_fun(lambda x, scale: x * x * scale, multiple_results=False))
+        assert len(rewritten(self.program(scaled_square), X).kernels) == 1
 
     def test_primitive_fuses_once_registered(self, scaled_square):
         assert len(rewritten(self.program(scaled_square), X).kernels) == 2
@@ -258,7 +265,11 @@ def test_dump_has_each_pass_and_each_cluster(tmp_path):
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["odd.0", "odd.1"]
     folder = tmp_path / "new/odd.0"
     steps = ["input", *(step.__name__ for step in (*pipeline.CANONICAL, *pipeline.FUSING, *pipeline.FINISHING))]
-    assert {path.name for path in folder.iterdir()} == {"clusters.txt", *(f"{n}_{s}.txt" for n, s in enumerate(steps))}
+    assert {path.name for path in folder.iterdir()} == {
+        "clusters.txt",
+        "kernels",
+        *(f"{n}_{s}.txt" for n, s in enumerate(steps)),
+    }
     assert re.match(
         r"exp_reduce_sum\n  exp -> float32\[50,50\]  .*test_cluster.py:\d+\n", (folder / "clusters.txt").read_text()
     )

@@ -12,7 +12,7 @@ import jaxgk
 from jaxgk.graph import verify
 from jaxgk.passes import pipeline
 from tests.fuzz.real_programs import in_a_branch, in_a_scan, in_a_while
-from tests.helpers import assert_close, equations, machine, normal, only, wide
+from tests.helpers import assert_close, equations, loops_in_xla, machine, normal, only, wide
 
 P, Q, ONE = normal(1000), normal(1000, seed=1), np.int32(1)
 
@@ -27,20 +27,23 @@ PLACES = [here, in_a_scan, in_a_while, in_a_branch]
 @pytest.mark.parametrize("second", PLACES)
 @pytest.mark.parametrize("first", PLACES)
 @pytest.mark.parametrize("is_rewritten", [False, True])
-def test_minimum_is_found_across_loops_and_branches(first, second, is_rewritten):
+@pytest.mark.parametrize("runs_loops", [False, True])
+def test_minimum_is_found_across_loops_and_branches(first, second, is_rewritten, runs_loops):
     def function(p, q, one):
         shared = p[:, None] * q + q
         value = (lambda: p[:, None] * q + q) if is_rewritten else lambda: shared
         best = first(lambda: value().min(1, keepdims=True), one)
         return second(lambda: value() == best, one).any(1).all()
 
-    assert jaxgk.optimize(function)(P, Q, ONE)
+    with machine(runs_loops=runs_loops):
+        assert jaxgk.optimize(function)(P, Q, ONE)
 
 
 def minimum_in_a_loop(p, q):
     return jax.grad(lambda p: lax.fori_loop(0, 3, lambda _, c: c + (p[:, None] * q + q).min(1), p * 0).sum())(p)
 
 
+@loops_in_xla()
 def test_the_verifier_sees_copies_on_two_back_ends():
     def reconcile(program, _):
         return program
@@ -72,6 +75,7 @@ def sums_in(report):
     return sum(kernel.primitives.count("reduce_sum") for kernel in report.kernels)
 
 
+@loops_in_xla()
 def test_long_sum_is_not_copied_out_of_a_loop():
     def function(x, h):
         def step(h, _):
@@ -106,6 +110,7 @@ def test_long_sum_is_not_recomputed(options):
     assert jaxgk.optimize(function, **options)(*args).sum() == 9
 
 
+@loops_in_xla()
 def test_short_sum_is_written_out_in_every_copy():
     def function(x, y):
         distance = ((x[:, None] - y) ** 2).sum(-1)

@@ -3,7 +3,13 @@ import pytest
 from jax import lax
 
 from jaxgk.graph.kernel import Kernel
-from tests.helpers import equations, normal, rewritten
+from tests.helpers import equations, loops_in_xla, normal, rewritten
+
+
+@pytest.fixture(autouse=True)
+def _loops_in_xla():
+    with loops_in_xla():
+        yield
 
 
 def looped(kind, step):

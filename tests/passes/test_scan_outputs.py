@@ -4,7 +4,13 @@ import pytest
 from jax import lax
 
 import jaxgk
-from tests.helpers import equations, names, rewritten, spec, whole
+from tests.helpers import equations, loops_in_xla, names, rewritten, spec, whole
+
+
+@pytest.fixture(autouse=True)
+def _loops_in_xla():
+    with loops_in_xla():
+        yield
 
 
 def running(reverse, unroll=1):

@@ -49,7 +49,7 @@ def test_everything_left_to_xla_has_a_reason():
     assert reasons["dot_general"] == "is too small a product to gain from a kernel"
     assert reasons["sort"] == "has no index rule"
     assert "float8_e5m2" in reasons["mul"]
-    assert "fewer than" in reasons[report.kernels[0].name]
+    assert "so little work" in reasons[report.kernels[0].name]
 
 
 def test_report_prints_short_and_converts_to_json(report):

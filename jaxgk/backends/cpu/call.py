@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from jaxgk.backends.cpu import host, native
 from jaxgk.backends.cpu.codegen import module
+from jaxgk.backends.cpu.runtime.callbacks import Callback
 from jaxgk.backends.cpu.schedule import phases
 from jaxgk.loops.index import Buffer
 from jaxgk.loops.plan import Plan, Sweep
@@ -27,10 +29,11 @@ class _Call:
     types: list[ShapedArray]
     aliases: dict[int, int]
     is_distinct: bool  # from every other call in the module, since XLA merges those that differ in nothing
+    callbacks: list[Callback]
 
     def __call__(self, ctx: Any, *operands: Any) -> Any:
         native.finish(self.lease)
-        ctx.module_context.add_keepalive(self.lease)
+        ctx.module_context.add_keepalive((self.lease, self.callbacks))
         lower = jax.ffi.ffi_lowering(native.TARGET, operand_output_aliases=self.aliases)
         number = len(ctx.module_context.keepalives) * self.is_distinct
         return lower(ctx, *operands, kernel=self.lease.name, number=number)  # the handler reads the first, by name
@@ -50,11 +53,14 @@ def call(routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any], is_d
     aliases = {
         routine.inputs.index(source): routine.outputs.index(result) for source, result in routine.aliases.items()
     }
-    operands = [arrays[buffer] for buffer in routine.inputs]
+    callbacks = {buffer: Callback(eqn) for buffer, eqn in arrays.items() if isinstance(eqn, JaxprEqn)}
+    operands = [np.uint32(callbacks[b].number) if b in callbacks else arrays[b] for b in routine.inputs]
     for source, result in aliases.items():
         operands[source] = operands[source].reshape(results[result].shape)
     lease = native.load(text, host.current())
-    return native_p.bind(*operands, call=_Call(lease, results, aliases, is_distinct))[: len(types)]
+    return native_p.bind(*operands, call=_Call(lease, results, aliases, is_distinct, [*callbacks.values()]))[
+        : len(types)
+    ]
 
 
 def _unread(waited: Sequence[Any]) -> dict[Buffer, Any]:

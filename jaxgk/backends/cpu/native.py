@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from jaxgk.backends.cpu import host
 from jaxgk.backends.cpu.host import Host
-from jaxgk.backends.cpu.runtime import handler, pool
+from jaxgk.backends.cpu.runtime import callbacks, handler, pool
 from jaxgk.backends.cpu.runtime.compiler import Compilation
 
 TARGET = "jaxgk_kernel"
@@ -62,6 +62,7 @@ class _Loader:
         self._leases = weakref.WeakValueDictionary[str, Lease]()
         self._unleased = set[str]()
         self._compiling: dict[str, Compilation] = {}
+        _immortal(callbacks.call)
         self._retired: list[handler.Entry] = []
         jax.ffi.register_ffi_type(TARGET, {name: self._capsule(name) for name in ("type_id", "type_info")}, "cpu")  # type: ignore[arg-type]
         jax.ffi.register_ffi_target(TARGET, {name: self._capsule(name) for name in ("instantiate", "execute")}, "cpu")
@@ -98,7 +99,9 @@ class _Loader:
     def _load(self, name: str, code: bytes) -> None:
         if self._linker.count >= KERNELS_PER_LINKER:
             self._linker = _Linker()
-        library = self._linker.link(code, {symbol: self._runtime[symbol] for symbol in pool.EXPORTS}, ("run",))
+        imports = {symbol: self._runtime[symbol] for symbol in pool.EXPORTS}
+        imports["jaxgk_call_python"] = ctypes.cast(callbacks.call, ctypes.c_void_p).value
+        library = self._linker.link(code, imports, ("run",))
         announce = self._function("revive" if self._retired else "publish")
         entry = self._retired.pop() if self._retired else _immortal(handler.Entry())
         entry.run, entry.name = library["run"], name.encode()

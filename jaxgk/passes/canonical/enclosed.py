@@ -82,3 +82,7 @@ def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
     if name in ARG_REDUCTIONS and domain(eqn).terms < 2**31:
         return functools.partial(_first_best, name)
     return linalg.expansion(eqn)
+
+
+def becomes_a_loop(eqn: JaxprEqn) -> bool:
+    return bool(any(map(size, eqn.outvars)) and linalg.expansion(eqn))

@@ -26,7 +26,7 @@ def _into_index_rules(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | N
         found = windows.expansion(eqn) or cumulative.expansion(eqn)
     if context.is_enclosed or context.options.backend == "kernels":
         return found
-    return found if found and work.repays_a_call([eqn], context.target) else None
+    return found if found and work.repays_a_call([eqn], context.call_cost, context.target) else None
 
 
 def _of_whole_array(scatter: JaxprEqn) -> Callable[..., Any] | None:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects
 from jaxgk import compat
 from jaxgk.graph.barriers import unfilled_p
 from jaxgk.graph.program import Program, bodies, literal, passed_into, producers, trace_cached
-from jaxgk.loops.expr import I32
+from jaxgk.loops.expr import I32, U32
 from jaxgk.ops.atoms import Atom, shape, size
 from jaxgk.passes.canonical.simplify import Simplifier
 from jaxgk.passes.memory.tile_loops import is_parallel_loop
@@ -134,6 +134,11 @@ class _Unnester(Simplifier):
     def add(self, eqn: JaxprEqn, original: JaxprEqn | None = None) -> Sequence[Atom]:
         if not any(map(size, eqn.outvars)):
             return eqn.outvars
+        if eqn.primitive is unfilled_p:
+            return [self._unfilled(eqn.outvars[0])]
+        if eqn.primitive.name == "pure_callback":
+            self.constants[function := Var(ShapedArray((), U32))] = eqn
+            eqn = eqn.replace(invars=[function, *map(self.moved, eqn.invars)])
         opened = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(eqn.primitive.name)
         return opened(eqn) if opened else super().add(eqn)
 
@@ -143,7 +148,7 @@ class Unnested(NamedTuple):
 
     items: list[Item]
     outputs: list[Var]
-    constants: dict[Var, Any]
+    constants: dict[Var, Any]  # arrays, and the equations of callbacks
 
 
 def unnested(program: Program) -> Unnested:

@@ -1,104 +1,122 @@
-"""Makes one kernel of each loop, with the branches and loops in it and the small work around it."""
+"""Makes one kernel of each loop, with the branches and loops in it and the work around it that suits it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk import compat
 from jaxgk.graph.kernel import Kernel
 from jaxgk.graph.liveness import Buffers
-from jaxgk.graph.program import Program, bodies, map_bodies, needed_for, nested, producers
+from jaxgk.graph.program import Program, bodies, carries, needed_for, nested, producers, splice
 from jaxgk.loops.plan import Plan
-from jaxgk.ops.atoms import nbytes, size, variables
-from jaxgk.ops.table import CONTROL, PRODUCTS, VIEWS
-from jaxgk.passes.canonical.expansions import inline
+from jaxgk.ops.atoms import nbytes, shape, size, variables
+from jaxgk.ops.table import PRODUCTS, VIEWS
+from jaxgk.passes.canonical import enclosed
 from jaxgk.passes.canonical.simplify import simplify
 from jaxgk.passes.context import Context, log
+from jaxgk.passes.control import lanes, opening
 from jaxgk.passes.control.unnest import unnested
-from jaxgk.passes.fusion import cluster
-from jaxgk.planning import matmul, work
+from jaxgk.passes.fusion import cluster, matmul
+from jaxgk.planning import work
 from jaxgk.planning.control import routine
 
-
-def _opened(program: Program, context: Context) -> Program:
-    """With every primitive that can be said in others replaced, as XLA will not be there to run it."""
-    if not compat.has_only_arrays(program.inputs, program.eqns):
-        return program
-    return map_bodies(simplify(inline(program, context), context), lambda body, _: _opened(body, context))
-
-
-def _obstacle(eqn: JaxprEqn, context: Context) -> str | None:
-    name = eqn.primitive.name
-    if name in CONTROL or name == "unfilled" or not any(map(size, eqn.outvars)):
-        return "has side effects" if eqn.effects and name not in CONTROL else None
-    if name in PRODUCTS and name != "dot_general":
-        return context.table_refusal(name, "dot_general") or matmul.refusal(eqn)
-    return context.refusal(eqn)
-
-
-def _enclosed(eqns: Sequence[JaxprEqn], outputs: Sequence[Var], context: Context) -> Program | str:
-    """Some equations in the form that a kernel can hold, or why they have none."""
-    kernel = Kernel(eqns, outputs)
-    program = _opened(Program(kernel.inputs, eqns, outputs), context)
-    for body in nested(program):
-        if not compat.has_only_arrays(body.inputs, body.eqns):
-            return "holds refs or tokens"
-        for eqn in body.eqns:
-            if reason := _obstacle(eqn, context):
-                return f"holds {eqn.primitive.name}, which {reason}"
-    return program
-
-
-def _inside(context: Context) -> Context:
-    return context.replace(is_enclosed=True, target=context.target.inside_a_kernel)
-
-
-def refusal(eqn: JaxprEqn, context: Context) -> str | None:
-    """Why an equation is not part of a kernel that holds loops."""
-    if not context.target.runs_loops:
-        return f"is control flow, which XLA runs on {context.target.name}"
-    if context.no_kernels or context.options.has_thresholds:
-        return context.no_kernels or "has its body planned by the recompute thresholds"
-    if eqn.effects:
-        return "has side effects"
-    if not (bodies(eqn) or _obstacle(eqn, _inside(context))):
-        return None
-    found = _enclosed([eqn], eqn.outvars, _inside(context))
-    return found if isinstance(found, str) else None
-
-
-def _is_small(eqn: JaxprEqn, context: Context) -> bool:
-    """Whether it would have no use for threads or tiles outside."""
-    is_near = all(nbytes(atom) <= context.target.cache_bytes // 2 for atom in (*eqn.invars, *eqn.outvars))
-    return is_near and work.of_equation(eqn, context.target) < context.target.task
+PROBLEM_BYTES = 16 * 1024  # of one problem's part of an array, up to which a vector of problems stays in cache
 
 
 def _is_loop(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in ("scan", "while") or any(_is_loop(e) for body in bodies(eqn) for e in body.eqns)
+    inner = (inner for body in bodies(eqn) for inner in body.eqns)
+    return eqn.primitive.name in ("scan", "while") or enclosed.becomes_a_loop(eqn) or any(map(_is_loop, inner))
 
 
-def _kernel(eqns: list[JaxprEqn], outputs: list[Var], owned: set[Var], context: Context) -> Kernel:
-    kernel, filled = Kernel(eqns, outputs, context.target.name, holds_loops=True), [v for v in outputs if size(v)]
-    program = _enclosed(eqns, filled, context := _inside(context))
-    assert isinstance(program, Program), program
-    flat = unnested(program)
-    inputs = [var for var in (*kernel.inputs, *flat.constants) if size(var)]
-    body, buffers = routine.of(flat.items, inputs, flat.outputs, owned, context.target)
-    buffers |= {var: buffers.pop(move) for var, move in zip(filled, flat.outputs, strict=True)}
-    constants = {buffers.pop(var): value for var, value in flat.constants.items() if size(var)}
-    return kernel.replace(plan=Plan(body, aliases=tuple(body.aliases.items())), buffers=buffers, constants=constants)
+class _Planner:
+    def __init__(self, context: Context) -> None:
+        self.outside = context
+        self.inside = context.replace(is_enclosed=True, target=context.target.inside_a_kernel)
+        self.opened = functools.cache(lambda eqn: opening.opened(eqn, self.inside))
+
+    def kernel(self, eqns: Sequence[JaxprEqn], outputs: Sequence[Var], owned: Collection[Var] = ()) -> Kernel:
+        kernel, target = Kernel(eqns, outputs, self.outside.target.name, holds_loops=True), self.inside.target
+        pieces = (splice(piece := self.opened(eqn), piece.inputs, eqn.outvars, None) for eqn in eqns)
+        program = Program(kernel.inputs, [eqn for piece in pieces for eqn in piece], [v for v in outputs if size(v)])
+        flat = unnested(lanes.lanes(simplify(program, self.inside), target, owned))
+        inputs = [var for var in (*kernel.inputs, *flat.constants) if size(var)]
+        body, buffers = routine.of(flat.items, inputs, flat.outputs, owned, target)
+        buffers |= {var: buffers.pop(move) for var, move in zip(program.outputs, flat.outputs, strict=True)}
+        constants = {buffers.pop(var): value for var, value in flat.constants.items()}
+        plan = Plan(body, aliases=tuple(body.aliases.items()))
+        return kernel.replace(plan=plan, buffers=buffers, constants=constants)
+
+    def _needs_tiles(self, loop: JaxprEqn, inner: list[JaxprEqn]) -> bool:
+        wanted = self.outside.strategy.tile_bytes or self.outside.target.tile_bytes
+        if sum(nbytes(var) for eqn in inner if eqn.primitive.name not in VIEWS for var in eqn.outvars) <= 2 * wanted:
+            return False
+        plan, carried = self.kernel([loop], loop.outvars).plan, (v for b in bodies(loop) for v in carries(loop, b))
+        return plan is not None and plan.scratch_bytes > 2 * wanted + sum(map(nbytes, carried))
+
+    def _is_better_outside(self, loop: JaxprEqn, opened: Program) -> str | None:
+        """What XLA dispatches in each step is the most that a kernel can save, and its own call is the price."""
+        inner, context = [eqn for body in nested(opened) for eqn in body.eqns], self.outside
+        if bodies(loop) and self._needs_tiles(loop, [eqn for eqn in inner if not bodies(eqn)]):
+            return "has temporaries so large that its body is planned by itself"
+        if context.options.backend == "kernels":
+            return None
+        if any(matmul.library_reason(eqn) for eqn in inner if eqn.primitive.name in PRODUCTS):
+            return "holds a product that XLA's library runs best"
+        if work.of_steps(opened, context.target) < context.call_cost:
+            return "has so little work that a call would cost more than it saves"
+        return None
+
+    def refusal(self, eqn: JaxprEqn) -> str | None:
+        context = self.outside
+        if not context.target.runs_loops:
+            return f"is control flow, which XLA runs on {context.target.name}"
+        if context.no_kernels or context.options.has_thresholds:
+            return context.no_kernels or "has its body planned by the recompute thresholds"
+        if isinstance(opened := self.opened(eqn), str):
+            return opened
+        return self._is_better_outside(eqn, opened) if _is_loop(eqn) else "is in no loop"
+
+    def _problems(self, seeds: Collection[JaxprEqn]) -> set[int]:
+        """The numbers of problems that the loops are mapped over."""
+        loops = (eqn for seed in seeds for eqn in self.opened(seed).eqns if bodies(eqn))
+        found = (lanes.mapped(loop, set(), self.inside.target) for loop in loops)
+        return {shape(var)[dimension] for var, dimension, _ in filter(None, found)}
+
+    def companions(self, eqns: Sequence[JaxprEqn], seeds: Collection[JaxprEqn]) -> list[bool]:
+        """Which equations may join loops: the small ones, and those that are small for each of a loop's problems."""
+        target, problems = self.outside.target, functools.cache(lambda: self._problems(seeds))
+
+        def suits(eqn: JaxprEqn) -> bool:
+            if large := [atom for atom in (*eqn.invars, *eqn.outvars) if nbytes(atom) > target.cache_bytes // 2]:
+                return any(all(n in shape(a) and nbytes(a) <= n * PROBLEM_BYTES for a in large) for n in problems())
+            return work.of_equation(eqn, target) < target.task
+
+        def joins(eqn: JaxprEqn) -> bool:
+            is_plain = eqn.primitive.name not in ("pure_callback", "after", "unfilled")
+            return is_plain and suits(eqn) and isinstance(self.opened(eqn), Program)
+
+        return [eqn in seeds or joins(eqn) for eqn in eqns]
+
+
+def refusal(eqn: JaxprEqn, context: Context) -> str | None:
+    """Why a loop, a branch, or what would be expanded into one, gets no kernel of its own."""
+    return _Planner(context).refusal(eqn)
 
 
 def fuse_loops(program: Program, context: Context) -> Program:
-    seeds = {eqn for eqn in filter(_is_loop, program.eqns) if not refusal(eqn, context)}
+    planner = _Planner(context)
+    reasons = {eqn: planner.refusal(eqn) for eqn in filter(_is_loop, program.eqns)}
+    for eqn, reason in reasons.items():
+        log.debug("%s %s", eqn.primitive.name, f"goes to XLA, since it {reason}" if reason else "is a kernel")
+    seeds = {eqn: None for eqn, reason in reasons.items() if not reason}
     if not seeds:
         return program
-    joins = [eqn in seeds or (_is_small(eqn, context) and not refusal(eqn, context)) for eqn in program.eqns]
-    groups, needed = cluster.grouped(program, joins, context)
-    views = producers(e for e in program.eqns if e.primitive.name in VIEWS and not _inside(context).refusal(e))
-    eqns, members = [], {}
+    groups, needed = cluster.grouped(program, planner.companions(program.eqns, seeds), context)
+    others = (eqn for group in groups if seeds.keys().isdisjoint(group) for eqn in group)
+    views = producers(eqn for eqn in others if eqn.primitive.name in VIEWS and not planner.inside.refusal(eqn))
+    eqns, members = list[JaxprEqn](), {}
     for group in groups:
-        if seeds.isdisjoint(group):
+        if seeds.keys().isdisjoint(group):
             eqns += group
             continue
         # A view costs nothing to repeat, and would cost its size to pass in.
@@ -108,6 +126,5 @@ def fuse_loops(program: Program, context: Context) -> Program:
     buffers = Buffers(program.with_eqns(eqns), context.owned)
     for position, (own, outputs) in members.items():
         owned = {var for var in variables(eqns[position].invars) if buffers.is_last_read(var, position)}
-        eqns[position] = _kernel(own, outputs, owned, context).equation()
-        log.debug("%s is a kernel", eqns[position].params["name"])
+        eqns[position] = planner.kernel(own, outputs, owned).equation()
     return program.with_eqns(eqns).pruned()

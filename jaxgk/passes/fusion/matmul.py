@@ -1,5 +1,7 @@
 """Makes a kernel of each full matrix product and convolution, with the views before it and the map after it."""
 
+import math
+
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.kernel import Kernel, contents, is_straight
@@ -21,25 +23,32 @@ _MOVES = VIEWS | {"dynamic_slice", "convert_element_type"}
 _MAPS = _MOVES | ELEMENTWISE
 
 
+def library_reason(eqn: JaxprEqn) -> str | None:
+    """Why XLA's library is likely to run a product faster than a kernel would."""
+    sides = matmul.sides(eqn)
+    if min(sides) >= LIBRARY_SIDE:
+        return "is a large product, which XLA's library runs at the processor's peak"
+    is_full = eqn.primitive.name == "dot_general" and min(sides) > accumulations.THIN and math.prod(sides) >= SMALLEST
+    if is_full and all(atom.aval.dtype == BF16 for atom in eqn.invars):
+        return "multiplies bfloat16, for which XLA's library may have faster instructions"
+    return None
+
+
 def refusal(eqn: JaxprEqn, context: Context) -> str | None:
     """Why XLA keeps an equation of `PRODUCTS` that is in no cluster."""
     if not context.target.has_product_kernels:
         return context.refusal(eqn)
     if reason := context.no_kernels or context.table_refusal(eqn.primitive.name, "dot_general") or matmul.refusal(eqn):
         return reason
-    rows, columns, terms = sides = matmul.sides(eqn)
+    rows, columns, terms = matmul.sides(eqn)
     # XLA's library takes neither of these, and its own loops are a hundred times slower.
     is_slow_in_xla = eqn.primitive.name != "dot_general" and (context.in_loop or matmul.groups(eqn) > 1)
     multiplications = size(eqn.outvars[0]) * terms
     if context.options.backend == "kernels" or (is_slow_in_xla and multiplications >= SMALLEST_IN_A_LOOP):
         return None
-    if multiplications < (SMALLEST_IN_A_LOOP if context.in_loop else SMALLEST) or min(rows, columns) <= SHORT:
+    if multiplications < (context.call_cost / 3 if context.in_loop else SMALLEST) or min(rows, columns) <= SHORT:
         return "is too small a product to gain from a kernel"
-    if min(sides) >= LIBRARY_SIDE:
-        return "is a large product, which XLA's library runs at the processor's peak"
-    if eqn.primitive.name == "dot_general" and all(atom.aval.dtype == BF16 for atom in eqn.invars):
-        return "multiplies bfloat16, for which XLA's library may have faster instructions"
-    return None
+    return library_reason(eqn)
 
 
 def needs_blocking(eqn: JaxprEqn, made: dict[Var, JaxprEqn], context: Context) -> bool:

@@ -141,7 +141,9 @@ def _kernels(cluster: Kernel, context: Context, profit: Profit | None) -> list[K
 
 def split(program: Program, context: Context) -> Program:
     weighs_gain = context.options.backend == "auto" and not (context.no_kernels or context.options.has_thresholds)
-    profit = Profit(program, context.holder, context.target, context.refusal) if weighs_gain else None
+    profit = (
+        Profit(program, context.holder, context.call_cost, context.target, context.refusal) if weighs_gain else None
+    )
     eqns: list[JaxprEqn] = []
     views: dict[Var, JaxprEqn] = {}
     returned = _in_results(program) if context.target.outruns_xla else set()

@@ -2,7 +2,7 @@
 
 import functools
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph import selections
 from jaxgk.graph.merge_graph import MergeGraph
@@ -27,6 +27,10 @@ class Graph:
                     self.readers.setdefault(atom, []).append((number, position))
         self.axes = functools.cache(lambda number: axes.of(self.eqns[number]))
         self.work = functools.cache(lambda number: work.of_equation(self.eqns[number], costs))
+
+    def piece(self, number: int, axis: axes.Axis, length: int, count: int) -> JaxprEqn:
+        """An equation whose bodies, if it has any, suit `length` of the `count` pieces along an axis."""
+        return self.eqns[number]
 
     @functools.cached_property
     def matches(self) -> dict[int, set[Var]]:

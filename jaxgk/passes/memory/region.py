@@ -32,6 +32,8 @@ class Region:
     axes: dict[int, Axis]
     times: list[int]  # of each equation: odd in a loop, and even outside
     loops: list[Loop]
+    is_parallel: bool = False  # whether different threads are to take its tiles
+    overwritten: dict[Var, Var] = dataclasses.field(default_factory=dict)  # the operand that a result starts as
 
     def dimension(self, var: Var) -> int | None:
         number = self.graph.home[var]
@@ -179,3 +181,22 @@ def around(
         if not idle:
             return Region(graph, count, chosen, times, loops)
         chosen = {number: axis for number, axis in chosen.items() if times[number] not in idle}
+
+
+def with_one(graph: Graph, chosen: dict[int, Axis], count: int, seed: int) -> Region | None:
+    """The single loop that has one equation, and all that can run beside it."""
+    chosen = _without_whole_views(graph, chosen)
+    if seed not in chosen:
+        return None
+    times = _times(graph, chosen)
+    chosen = _without_whole_views(graph, {n: axis for n, axis in chosen.items() if times[n] == times[seed]})
+    times, members = _times(graph, chosen), sorted(chosen)
+    results = [var for number in members for var in graph.eqns[number].outvars]
+    outputs = [
+        var
+        for var in results
+        if var in graph.results
+        or not all(_is_piecewise(graph, chosen, var, *use) for use in graph.readers.get(var, ()))
+    ]
+    is_one = len({times[number] for number in members}) == 1
+    return Region(graph, count, chosen, times, [Loop(times[seed], members, outputs)]) if is_one else None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from jax.extend.core import Var
 
 from jaxgk.graph import liveness
-from jaxgk.graph.kernel import contents
+from jaxgk.graph.kernel import Kernel, contents, is_kernel
 from jaxgk.graph.program import Program, producers
 from jaxgk.passes.context import Context, Strategy
 from jaxgk.passes.memory.checkpoint import checkpoint
@@ -41,7 +41,17 @@ def save_memory(fuse: Callable[[Program], Program], program: Program, context: C
         lambda flat, fused: checkpoint(flat, producers(fused.eqns), context),
     ]
     for step in steps:
-        if max(liveness.own_profile(program), default=0) <= (1 if context.strategy.tile_bytes else 2) * wanted:
+        held = zip(program.eqns, liveness.own_profile(program), strict=True)
+        if (
+            max(
+                (
+                    total + liveness.workspace(eqn) * (is_kernel(eqn) and Kernel.of(eqn).holds_loops)
+                    for eqn, total in held
+                ),
+                default=0,
+            )
+            <= (1 if context.strategy.tile_bytes else 2) * wanted
+        ):
             break
         flat = _opened(program)
         if (changed := step(flat, program)) is not flat:

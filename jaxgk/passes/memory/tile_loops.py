@@ -15,6 +15,7 @@ from jaxgk.loops.expr import BOOL, DTYPES, F32, HALVES, I32, held_as, identity
 from jaxgk.ops import axes
 from jaxgk.ops.accumulations import COMBINERS
 from jaxgk.ops.atoms import Atom, shape
+from jaxgk.ops.pairs import part_type
 from jaxgk.ops.table import PRODUCTS
 from jaxgk.passes.duplicate import duplicate
 from jaxgk.passes.memory.region import Loop, Region
@@ -65,7 +66,7 @@ def _combined(total: Any, tile: Any, how: str) -> Any:
 def _filled(*args: Any) -> Any:
     """XLA would run a bare fill first, and hold the results of all loops at once."""
     *waited_for, aval, how = args
-    if how is None and aval.dtype in DTYPES:
+    if how is None and part_type(aval.dtype) in DTYPES:
         return unfilled(aval, *waited_for)
     fill = identity(how, aval.dtype).constant if how and aval.dtype in DTYPES else 0
     start = lax.full((), fill, held_as(aval.dtype) if how else aval.dtype)
@@ -73,7 +74,7 @@ def _filled(*args: Any) -> Any:
 
 
 def _converted(total: Any, aval: Any) -> Any:
-    return lax.convert_element_type(total, aval.dtype)
+    return total if total.dtype == aval.dtype else lax.convert_element_type(total, aval.dtype)
 
 
 class _Step:
@@ -106,11 +107,13 @@ class _Step:
 
     def totals(self, wholes: dict[Var, Var], before: Sequence[Atom]) -> list[Atom]:
         totals, tiles = dict(zip(self.loop.outputs, before, strict=True)), dict[tuple[Var, int | None], Atom]()
+        wholes = wholes | {operand: totals[result] for result, operand in self.region.overwritten.items()}
         for var, d in operands(self.region, self.loop):
             piece = () if d is None else (self._scale(var, d), self.length, d)
             tiles[var, d] = self.writer.call(_tile_of, [wholes[var], self.start], *piece) if piece else wholes[var]
         for number in self.loop.members:
-            eqn, axis = self.region.graph.eqns[number], self.region.axes[number]
+            axis = self.region.axes[number]
+            eqn = self.region.graph.piece(number, axis, self.length, self.region.count)
             self.writer.origin, reads = eqn, zip(eqn.invars, axis.operands, strict=True)
             args = [atom if isinstance(atom, Literal) else tiles[atom, d] for atom, d in reads]
             args[:1] = [totals[eqn.outvars[0]]] if axis.combine == "scatter" else args[:1]
@@ -131,7 +134,8 @@ def _initial(region: Region, loop: Loop, writer: Writer) -> list[Atom]:
     latest = sorted(tiled, key=lambda var: graph.home.get(var, -1))[-MAX_TIES:]
     for var in loop.outputs:
         eqn, how = graph.eqns[graph.home[var]], region.axes[graph.home[var]].combine
-        values.append(eqn.invars[0] if how == "scatter" else writer.call(_filled, latest, var.aval, how))
+        given = eqn.invars[0] if how == "scatter" else region.overwritten.get(var)
+        values.append(given or writer.call(_filled, latest, var.aval, how))
     return values
 
 
@@ -142,10 +146,14 @@ def _equations(region: Region, loop: Loop, length: int) -> list[JaxprEqn]:
     wholes = {var: Var(var.aval) for var in inputs}
     (start, *before), (end, *totals) = ([Var(atom.aval) for atom in first] for _ in range(2))
     step = _Step(region, loop, start, length, False)
+    if region.is_parallel and rest:  # the last tile moves back, and computes again what the one before it does
+        step.start, steps, rest = step.writer.call(lax.min, [start, literal(region.count - length, I32)]), steps + 1, 0
     following = [step.writer.call(lax.add, [start, literal(length, I32)]), *step.totals(wholes, before)]
     body = Program([*wholes.values(), start, *before], step.writer.eqns, following).to_jaxpr()
     source = origins.unstamped(writer.origin.source_info)
-    source = source.replace(name_stack=source_info_util.new_name_stack(_SCOPE))
+    source = source.replace(
+        name_stack=source_info_util.new_name_stack(PARALLEL_SCOPE if region.is_parallel else _SCOPE)
+    )
     writer.eqns.append(compat.scan(body, (inputs, first, []), [end, *totals], source, steps))
     if rest:
         step = _Step(region, loop, literal(steps * length, I32), rest, True)

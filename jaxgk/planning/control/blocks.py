@@ -10,7 +10,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.program import producers
 from jaxgk.ops.atoms import nbytes, variables
-from jaxgk.ops.table import PLUMBING, VIEWS
+from jaxgk.ops.table import INDEXED, VIEWS
+from jaxgk.planning.work import USUAL_TRIPS
 
 Item = Any  # an equation, a Loop or a Choice
 
@@ -47,9 +48,6 @@ class Choice:
     parts: list[list[Item]]
     outputs: list[list[Var]]  # of each part, made by moves at its end
     results: list[Var]
-
-
-USUAL_TRIPS = 16  # of a loop whose own number is not known
 
 
 def weighted(items: Sequence[Item], weight: float = 1) -> Iterator[tuple[Item, float]]:
@@ -111,7 +109,11 @@ def _invariants(loop: Loop, most_bytes: int) -> list[JaxprEqn]:
     eqns = [item for part in loop.parts for item in part if isinstance(item, JaxprEqn)]
     for eqn in eqns:
         is_large = eqn.primitive.name not in VIEWS and sum(map(nbytes, eqn.outvars)) > most_bytes
-        if is_large or eqn.primitive.name in PLUMBING or not varying.isdisjoint(variables([*eqn.invars, *eqn.outvars])):
+        if (
+            is_large
+            or eqn.primitive.name not in INDEXED
+            or not varying.isdisjoint(variables([*eqn.invars, *eqn.outvars]))
+        ):
             varying.update(eqn.outvars)
     return [eqn for eqn in eqns if varying.isdisjoint(eqn.outvars)]
 

@@ -96,12 +96,19 @@ class _Votes:
             for dimension, share in enumerate(shares if isinstance(atom, Var) else ()):
                 self.by_dimension[self.groups[atom]][dimension] += work * share
 
+    def _is_used(self, var: Var, dimension: int) -> bool:
+        votes = self.by_dimension[self.groups[var]]
+        return 4 * votes[dimension] >= max(votes.values())
+
+    def is_fair(self, var: Var) -> bool:
+        """Whether row-major order serves an array nearly as well as any."""
+        return self._is_used(var, len(shape(var)) - 1) and _filling(shape(var)[-1], True) > 0.7
+
     def fastest(self, var: Var) -> int:
         dims, votes = shape(var), self.by_dimension[self.groups[var]]
-        most = max(votes.values(), default=0)
 
         def merit(d: int) -> tuple:
-            return dims[d] > 1, 4 * votes[d] >= most, self.by_extent[dims[d]] * (dims[d] > SHORT), votes[d], d
+            return dims[d] > 1, self._is_used(var, d), self.by_extent[dims[d]] * (dims[d] > SHORT), votes[d], d
 
         return max(range(len(dims)), key=merit)
 
@@ -113,6 +120,7 @@ def choose(items: Sequence[Item], outer: Sequence[Var], target: Target) -> dict[
         if var in votes.groups and shape(var):
             is_changed = is_pair(var.aval.dtype) or math.prod(shape(var)[votes.fastest(var) + 1 :]) > 1
             is_repaid = votes.uses[votes.groups[var]] >= LEAST_USES * size(var) and 2 * nbytes(var) <= room
+            is_repaid &= nbytes(var) <= target.cache_bytes // 2 or not votes.is_fair(var)
             votes.fixed |= set() if is_repaid or not is_changed else {votes.groups[var]}
             room -= nbytes(var) * (is_changed and is_repaid)
     layouts = {}

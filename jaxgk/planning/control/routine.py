@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgk.graph.program import producers
+from jaxgk.graph.program import producers, users
 from jaxgk.loops import arena, tree
 from jaxgk.loops import index as ix
+from jaxgk.loops.arena import Arena
 from jaxgk.loops.expr import I32
 from jaxgk.loops.index import Buffer, Index, points
 from jaxgk.loops.plan import Merge, Plan, Product, Sweep
 from jaxgk.loops.statement import Statement
-from jaxgk.loops.tree import Allocate, Branch, Copy, Node, Repeat, Routine, Serial
+from jaxgk.loops.tree import Allocate, Branch, Copy, HostCall, Node, Repeat, Routine, Serial
 from jaxgk.ops import accumulations
 from jaxgk.ops.atoms import shape, size, variables
-from jaxgk.ops.table import INDEXED, PRODUCTS, VIEWS
+from jaxgk.ops.table import ACCUMULATIONS, INDEXED, PRODUCTS, VIEWS
 from jaxgk.planning import cost, materialize, matmul, partition, sweeps
 from jaxgk.planning.control import blocks, homes, layout, straight
 from jaxgk.planning.control.blocks import Choice, Item, Loop
@@ -133,6 +134,7 @@ class _Statements:
         self._moves = {
             v for i, _ in blocks.weighted(items) if not isinstance(i, JaxprEqn) for g in blocks.joined(i) for v in g
         }
+        self._users, self._epilogues = users(blocks.equations(items)), dict[Var, JaxprEqn]()
         self._replaces = {var: c.inner for c in carries for var in (c.following, *variables(made[c.following].invars))}
 
     def _position(self, loop: Loop) -> Index:
@@ -141,12 +143,32 @@ class _Statements:
     def _copy(self, to: Var, move: Var) -> Copy:
         return Copy(self.definer.buffer(to), self._same.get(move) or self.definer.buffer(move))
 
+    def _last_reader(self, result: Var) -> Var | None:
+        """The one stored value that is made of another, if there is only one."""
+        found, seen, pending = set[Var](), {result}, [result]
+        while pending:
+            for var in (var for eqn in self._users[pending.pop()] for var in eqn.outvars if var not in seen):
+                seen.add(var)
+                found.add(var) if var in self.stored else pending.append(var)
+        return found.pop() if len(found) == 1 else None
+
+    def _find_epilogues(self, items: list[Item]) -> None:
+        """A product that only a map reads is finished by that map, a tile at a time."""
+        own = producers(item for item in items if isinstance(item, JaxprEqn))
+        for eqn in (eqn for eqn in own.values() if _is_blocked(eqn, self.definer.layouts)):
+            var = self._last_reader(eqn.outvars[0])
+            if var in own and var not in self._epilogues and own[var].primitive.name in INDEXED - ACCUMULATIONS:
+                self._epilogues |= {var: eqn} if matmul.defined(eqn, [var], self.definer) else {}
+
     def _of_value(self, var: Var) -> Iterator[_Step]:
+        replaced = [self.definer.buffer(self._replaces[var])] if var in self._replaces and size(var) > 1 else []
+        if var in self._epilogues:
+            yield _Step([Plan(matmul.defined(self._epilogues[var], [var], self.definer))], replaced)
+            return
         statement = self.definer.define(var)
         value, buffer = statement.value, statement.buffer
         is_copy = not statement.combine and value.op == "load" and value.args[0] is statement.offset
         if not (is_copy and value.attr[1:] == buffer[1:]):
-            replaced = [self.definer.buffer(self._replaces[var])] if var in self._replaces and size(var) > 1 else []
             yield _Step([statement], [statement.start] if isinstance(statement.start, Buffer) else replaced)
         elif var in self._moves:
             self._same[var] = value.attr
@@ -156,9 +178,12 @@ class _Statements:
     def _of_equation(self, eqn: JaxprEqn) -> Iterator[_Step]:
         if eqn.primitive.name == "unfilled":
             yield _Step([Allocate(self.definer.buffer(eqn.outvars[0]))])
+        elif eqn.primitive.name == "pure_callback":
+            function, *operands = map(self.definer.buffer, eqn.invars)
+            yield _Step([HostCall(function, tuple(operands), tuple(map(self.definer.buffer, eqn.outvars)))])
         elif _is_blocked(eqn, self.definer.layouts):
-            product = matmul.defined(eqn, eqn.outvars, self.definer)
-            yield _Step([Plan(product)])
+            if eqn not in self._epilogues.values():
+                yield _Step([Plan(matmul.defined(eqn, eqn.outvars, self.definer))])
         else:
             yield from (step for var in eqn.outvars if var in self.stored for step in self._of_value(var))
 
@@ -190,6 +215,7 @@ class _Statements:
 
     def nodes(self, items: list[Item]) -> list[Node]:
         steps: list[_Step] = []
+        self._find_epilogues(items)
         for item in items:
             if isinstance(item, JaxprEqn):
                 steps += self._of_equation(item)
@@ -240,6 +266,18 @@ class _Grouper:
         return nodes
 
 
+def _with_fewer_tasks(body: list[Node], scratch: Arena, target: Target) -> list[Node]:
+    """Tasks whose arenas are not on the stack take room whether they are running or not."""
+    changed = []
+    for node in body:
+        if node in scratch.of_tasks and (nbytes := scratch.of_tasks[node].nbytes) > arena.STACK_BYTES:
+            tasks = max(min(node.tasks, target.cores, target.scratch_bytes / nbytes), 1)
+            changed.append(dataclasses.replace(node, tasks=int(tasks)))
+        else:
+            changed.append(tree.with_parts(node, lambda part: _with_fewer_tasks(part, scratch, target)))
+    return changed
+
+
 def of(
     items: list[Item], inputs: Sequence[Var], outputs: Sequence[Var], owned: Collection[Var], target: Target
 ) -> tuple[Routine, dict[Var, Buffer]]:
@@ -254,5 +292,6 @@ def of(
     sides = ([buffers[var] for var in side] for side in (inputs, outputs))
     routine = Routine(_Grouper(body, [buffers[var] for var in outputs], target).grouped(body), *sides, {})
     routine = homes.assigned(routine, [buffers[var] for var in inputs if var in owned], target)
+    routine = dataclasses.replace(routine, body=_with_fewer_tasks(routine.body, arena.of(routine), target))
     partials = (node.scratch_bytes for node in tree.nodes(routine.body) if isinstance(node, Plan))
     return dataclasses.replace(routine, scratch_bytes=arena.of(routine).nbytes + max(partials, default=0)), buffers

@@ -79,8 +79,8 @@ class Builder:
         self._block = "entry"
         self._variables: dict[str, Value] = {}  # what each holds at this point
 
-    def text(self, header: str) -> str:
-        return "\n".join([header + " {", "entry:", *self._entry, *self._lines, "ret void", "}"])
+    def text(self, header: str, result: str = "void") -> str:
+        return "\n".join([header + " {", "entry:", *self._entry, *self._lines, f"ret {result}", "}"])
 
     def fresh(self) -> str:
         self._count += 1
@@ -194,6 +194,11 @@ class Builder:
     def _begin(self, branch: str, block: str) -> None:
         self.do(f"br {branch}\n{block}:")
         self._block = block
+
+    def leave(self, result: str) -> None:
+        """Returns early. Nothing reaches what follows."""
+        self._block = self.fresh()
+        self.do(f"ret {result}\n{self._block}:")
 
     def _phi(self, first: Value, first_block: str, last: Value, last_block: str) -> str:
         return f"phi {first.type} [{first.name}, %{first_block}], [{last.name}, %{last_block}]"

@@ -71,13 +71,24 @@ class _Walker:
             with self.b.when(self.b.binary("icmp uge" if arm is branch.arms[-1] else "icmp eq", index, number)):
                 self.write(arm)
 
+    def _host_call(self, call: tree.HostCall) -> None:
+        b, table = self.b, self.task.table([self.module.routine.home(x).name for x in (*call.operands, *call.results)])
+        message = b.named(f"call ptr @jaxgk_call_python({self._scalar(call.function)}, ptr {table})")
+        with b.when(b.pure(f"icmp ne ptr {message}, null", BOOL, 0), is_rare=True):
+            b.do(f"call void @jaxgk_dismiss(ptr {self.team})")
+            b.leave(f"ptr {message}")
+
     def _phase(self, phase: Node) -> None:
         own = self.scratch.of_tasks.get(phase)
         arguments = [name for name in self.module.homes([phase]) if not (own and name in own.small | own.offsets)]
+        shares = [arena.name_of_shares(phase)] if own and own.nbytes > arena.STACK_BYTES else []
+        arguments += shares
 
         def write(task: Task) -> None:
             if own:
-                task.place(own, task.b.stack(arithmetic.U8, own.nbytes or 1))
+                task.place(
+                    own, task.part_of(shares[0], own.nbytes) if shares else task.b.stack(arithmetic.U8, own.nbytes or 1)
+                )
                 _Walker(self.module, task, own, None)._steps(phase, *task.share(phase.trips))
             else:
                 (rows.write if isinstance(phase, Parallel) else multiply.write)(task, phase)
@@ -106,6 +117,8 @@ class _Walker:
                     self._repeat(node)
                 case Branch():
                     self._branch(node)
+                case tree.HostCall():
+                    self._host_call(node)
                 case Serial() | Parallel() | MatrixTiles():
                     self._phase(node)
 
@@ -118,7 +131,10 @@ def _ask_huge_pages(task: Task, routine: Routine, results: list[Buffer]) -> None
 
 
 def written(routine: Routine, host: Host) -> tuple[str, list[Buffer]]:
-    """The module, and the scratch that its one public function, `@run`, takes after the inputs and outputs."""
+    """The module, and the scratch that its one public function, `@run`, takes after the inputs and outputs.
+
+    That returns null, or the text of an error.
+    """
     module, scratch = _Module(routine, host), arena.of(routine)
     more = [Buffer("arena", arithmetic.U8, scratch.nbytes)] * bool(scratch.nbytes)
     task = Task([buffer.name for buffer in (*routine.inputs, *routine.outputs, *more)], routine, host)
@@ -129,7 +145,9 @@ def written(routine: Routine, host: Host) -> tuple[str, list[Buffer]]:
         task.b.store(team := task.b.stack(I64), constant(0))
         _Walker(module, task, scratch, team).write(routine.body)
         task.b.do(f"call void @jaxgk_dismiss(ptr {team})")
-    run = task.b.text(f"define void @run(ptr %frame, ptr %buffers) #0{SIMPLIFIED * routine.has_control_flow}")
+    run = task.b.text(
+        f"define ptr @run(ptr %frame, ptr %buffers) #0{SIMPLIFIED * routine.has_control_flow}", "ptr null"
+    )
     functions = [f"define internal void {name}{text}" for text, name in module.functions.items()]
     width = 8 * host.vector_bytes
     attributes = (

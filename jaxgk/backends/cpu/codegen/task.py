@@ -44,6 +44,10 @@ class Task:
             name: self.b.pointer(start, arithmetic.U8, constant(n)) for name, n in scratch.offsets.items()
         }
 
+    def part_of(self, name: str, nbytes: int) -> str:
+        """This task's part of some scratch."""
+        return self.b.pointer(self._named(name), arithmetic.U8, self.b.binary("mul", _TASK, nbytes))
+
     def table(self, names: list[str]) -> str:
         """The `%buffers` of another function."""
         table = self.b.stack(I64, len(names))

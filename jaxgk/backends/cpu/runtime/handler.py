@@ -198,6 +198,7 @@ end:
 
 define ptr @execute(ptr %frame) {
 start:
+  %error.at = alloca {i64, ptr, ptr, i32}
   %place = alloca ptr
   %is_query = call i1 @describes(ptr %frame)
   br i1 %is_query, label %done, label %find
@@ -221,10 +222,16 @@ call:
   %rest = getelementptr ptr, ptr %buffers, i64 %inputs
   call void @unpack(ptr %arguments, ptr %buffers)
   call void @unpack(ptr %results, ptr %rest)
-  call void %run(ptr %frame, ptr %buffers)
+  %message = call ptr %run(ptr %frame, ptr %buffers)
+  %is_done = icmp eq ptr %message, null
+  br i1 %is_done, label %done, label %failed
+failed:
+  %report = insertvalue {i64, ptr, ptr, i32} {i64 28, ptr null, ptr null, i32 13}, ptr %message, 2  ; an internal error
+  store {i64, ptr, ptr, i32} %report, ptr %error.at
+  %failure = call ptr @call_xla(ptr %frame, i64 0, ptr %error.at)
   br label %done
 done:
-  %outcome = phi ptr [null, %start], [%error, %find], [null, %call]
+  %outcome = phi ptr [null, %start], [%error, %find], [null, %call], [%failure, %failed]
   ret ptr %outcome
 }
 """

@@ -11,6 +11,7 @@ EXPORTS = ("jaxgk_share", "jaxgk_dismiss", "jaxgk_bring_home", "jaxgk_ask_huge_p
 INTERFACE = """
 declare void @jaxgk_share(ptr, ptr, ptr, ptr, i64, i1)
 declare void @jaxgk_dismiss(ptr)
+declare ptr @jaxgk_call_python(i32, ptr)
 declare void @jaxgk_bring_home(ptr, ptr, ptr, i64)
 declare void @jaxgk_ask_huge_pages(ptr, i64)
 """

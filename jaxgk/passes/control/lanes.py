@@ -1,0 +1,127 @@
+"""Turns mapped loops inside out: each task takes a few of the problems through all their steps, in its own cache."""
+
+import functools
+from collections.abc import Collection
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgk.graph import liveness
+from jaxgk.graph.program import Program, bodies, map_bodies, nested
+from jaxgk.loops.index import LANES
+from jaxgk.ops import axes
+from jaxgk.ops.atoms import nbytes, shape, size, variables
+from jaxgk.ops.axes import Axis
+from jaxgk.ops.table import CONTROL, INDEXED, VIEWS
+from jaxgk.passes.context import log
+from jaxgk.passes.memory import bodies as through
+from jaxgk.passes.memory import region as regions
+from jaxgk.passes.memory import tile_loops
+from jaxgk.passes.memory.graph import Graph
+from jaxgk.planning import work
+from jaxgk.planning.targets import Target
+
+NEAR_BYTES = 32 * 1024  # that a tile's values should fit in
+LONGEST = {"scan": 16 * LANES, "while": 4 * LANES}  # the problems of a tile wait for the slowest of a while
+
+
+def _stays_on_one_thread(eqn: JaxprEqn) -> bool:
+    inner = (eqn for body in bodies(eqn) for part in nested(body) for eqn in part.eqns)
+    return any(e.primitive.name == "pure_callback" or tile_loops.is_parallel_loop(e) for e in (eqn, *inner))
+
+
+def _sizes(loop: JaxprEqn, passage: through.Passage) -> tuple[float, float]:
+    """How many equations run in a loop that have the axis, and how many elements they compute."""
+    count = elements = 0.0
+    for eqn in (eqn for body in bodies(loop) for eqn in body.eqns if eqn.primitive.name not in VIEWS):
+        own = (1, size(eqn.outvars[0])) if eqn in passage.axes else (0, 0)
+        inner = _sizes(eqn, passage) if bodies(eqn) else own
+        count, elements = count + inner[0], elements + inner[1]
+    return count * work.trips(loop), elements * work.trips(loop)
+
+
+def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target) -> int | None:
+    """How many problems make a tile, or None if they are better all together."""
+    inputs = (sum(nbytes(var) for var in body.inputs if var in passage.dimensions) for body in bodies(loop))
+    held = max(*map(liveness.peak, bodies(loop)), 1) + max(inputs)
+    near, (equations, elements) = NEAR_BYTES * count // held, _sizes(loop, passage)
+    if elements >= equations * count * LANES * (2 if count < 2 * LANES else LANES):  # each has vectors of its own
+        length = max(min(near, count // target.cores), 1)
+    elif count < 2 * LANES:
+        return None
+    else:
+        names = {eqn.primitive.name for body in bodies(loop) for part in nested(body) for eqn in part.eqns}
+        longest = LONGEST["while" if "while" in {loop.primitive.name, *names} else "scan"]
+        length = LANES * (min(longest, count // (2 if count <= 4 * LANES else 4), max(near, 2 * LANES)) // LANES)
+    return next(
+        (n for n in range(length, length // 2, -LANES if length % LANES == 0 else -1) if count % n == 0), length
+    )
+
+
+def mapped(loop: JaxprEqn, live: set[Var], target: Target) -> tuple[Var, int, int] | None:
+    """A result of a loop, the dimension in which it has the loop's problems, and how many of them make a tile."""
+    if work.of_equation(loop, target) < target.task or _stays_on_one_thread(loop):
+        return None
+    found = []
+    for axis, passage in through.passages(loop).items():
+        moving = {var: d for var, d in zip(loop.outvars, axis.results, strict=True) if d is not None}
+        var = min(moving, key=lambda var: shape(var)[moving[var]])
+        if live.intersection(loop.outvars) <= moving.keys() and (
+            length := _length(loop, passage, shape(var)[moving[var]], target)
+        ):
+            found.append((var, moving[var], length))
+    return max(found, key=lambda entry: shape(entry[0])[entry[1]], default=None)
+
+
+class _Graph(Graph):
+    """In which one axis runs through loops and branches too, and nothing is summed along it."""
+
+    def __init__(self, program: Program, count: int, target: Target) -> None:
+        super().__init__(program, target)
+        self.passages = functools.cache(lambda number: through.passages(self.eqns[number], count))
+        self.axes = functools.cache(self._axes)
+
+    def _axes(self, number: int) -> list[Axis]:
+        eqn = self.eqns[number]
+        if _stays_on_one_thread(eqn) or eqn.primitive.name not in CONTROL | INDEXED:
+            return []
+        found = self.passages(number) if eqn.primitive.name in CONTROL else axes.of(eqn)
+        is_read = [var in self.readers or var in self.results for var in eqn.outvars]
+        return [a for a in found if all(d is not None or not read for d, read in zip(a.results, is_read, strict=True))]
+
+    def piece(self, number: int, axis: Axis, length: int, count: int) -> JaxprEqn:
+        eqn = self.eqns[number]
+        return through.piece(eqn, self.passages(number)[axis], length, count) if eqn.primitive.name in CONTROL else eqn
+
+
+def _overwritten(region: regions.Region, owned: Collection[Var]) -> dict[Var, Var]:
+    """The results that can take the place of an operand a tile at a time, each with that operand."""
+    (loop,), graph, found = region.loops, region.graph, dict[Var, Var]()
+    operands = tile_loops.operands(region, loop)
+    whole = {var for var, dimension in operands if dimension is None} | graph.results
+    for result in loop.outputs:
+        for var, dimension in operands:
+            is_free = var in owned and var not in whole and all(n in region.axes for n, _ in graph.readers[var])
+            if (
+                is_free
+                and var not in found.values()
+                and (var.aval, dimension) == (result.aval, region.dimension(result))
+            ):
+                found.setdefault(result, var)
+    return found
+
+
+def lanes(program: Program, target: Target, owned: Collection[Var] = ()) -> Program:
+    """The `owned` inputs may be overwritten."""
+    tried = set[JaxprEqn]()
+    while loop := next((e for e in program.eqns if e.primitive.name in ("scan", "while") and e not in tried), None):
+        tried.add(loop)
+        live = {*variables(program.outputs), *(var for eqn in program.eqns for var in variables(eqn.invars))}
+        if not (found := mapped(loop, live, target)):
+            continue
+        seed, dimension, length = found
+        graph = _Graph(program, count := shape(seed)[dimension], target)
+        if region := regions.with_one(graph, regions.follow(graph, seed, dimension, count)[0], count, graph.home[seed]):
+            log.debug("A loop takes %d of its %d problems at a time", length, count)
+            region.is_parallel, region.overwritten = True, {} if count % length else _overwritten(region, owned)
+            program = tile_loops.tiled(region, length)
+    return map_bodies(program, lambda body, eqn: body if tile_loops.is_parallel_loop(eqn) else lanes(body, target))
