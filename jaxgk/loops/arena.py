@@ -7,7 +7,7 @@ from jaxgk.loops import tree
 from jaxgk.loops.index import Buffer
 from jaxgk.loops.tree import Node, Repeat, Routine, Serial, Swap
 
-SMALL_BYTES = 256  # up to which a buffer may well end up in registers
+SMALL_BYTES = 512  # up to which a buffer may well end up in registers
 LINE_BYTES = 64
 STACK_BYTES = 128 * 1024  # that a task's arena may take of its stack. Larger ones are parts of the routine's.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -30,7 +30,9 @@ def _widened(s: Statement) -> np.dtype | None:
     return F64 if is_long and s.combine == "add" and s.buffer.dtype == F32 else None
 
 
-Layout = tuple[int, ...]  # the dimensions of a `stored_shape`, from the slowest in memory to the fastest
+class Layout(NamedTuple):
+    order: tuple[int, ...]  # the dimensions of a `stored_shape`, from the slowest in memory to the fastest
+    pitch: int  # the elements that the fastest has room for
 
 
 class Definer:
@@ -54,16 +56,20 @@ class Definer:
 
     def buffer(self, var: Var) -> Buffer:
         if var not in self._buffers:
-            dtype, size = pairs.part_type(var.aval.dtype), math.prod(stored_shape(var))
+            dtype, size = pairs.part_type(var.aval.dtype), math.prod(self._extents(var))
             self._buffers[var] = buffer = Buffer(f"b{len(self._buffers)}", dtype, size)
             self.variables[buffer] = var
         return self._buffers[var]
 
     def _in_order(self, var: Var, items: Sequence[Any]) -> Sequence[Any]:
-        return [items[dimension] for dimension in self.layouts[var]] if var in self.layouts else items
+        return [items[dimension] for dimension in self.layouts[var].order] if var in self.layouts else items
+
+    def _extents(self, var: Var) -> Sequence[int]:
+        extents = self._in_order(var, stored_shape(var))
+        return (*extents[:-1], self.layouts[var].pitch) if var in self.layouts else extents
 
     def offset(self, var: Var, at: Sequence[Index]) -> Index:
-        return ix.flatten(self._in_order(var, at), self._in_order(var, stored_shape(var)))
+        return ix.flatten(self._in_order(var, at), self._extents(var))
 
     def is_loaded(self, var: Var) -> bool:
         return var in self._loaded or var not in self.made

@@ -11,7 +11,7 @@ from jaxgk.graph.kernel import Kernel, contents, is_kernel
 from jaxgk.graph.program import Program, bodies, nested
 from jaxgk.ops import accumulations
 from jaxgk.ops.atoms import nbytes, shape, size
-from jaxgk.ops.table import CALLED_BY_XLA, PLUMBING, VIEWS
+from jaxgk.ops.table import CALLED_BY_XLA, ELEMENTWISE, PLUMBING, VIEWS
 from jaxgk.planning import cost
 from jaxgk.planning.cost import CostModel
 
@@ -53,7 +53,8 @@ def of_program(program: Program, costs: CostModel) -> float:
     running = [eqn for eqn in program.eqns if eqn.primitive.name not in VIEWS and not bodies(eqn)]
     products = (e for e in running if e.primitive.name == "dot_general" or (is_kernel(e) and Kernel.of(e).is_product))
     reads = sum(costs.traffic(nbytes(atom)) for eqn in products for atom in eqn.invars)
-    temporaries = sum(costs.keeping(nbytes(span.var)) for span in liveness.temporaries(program)) / 2
+    stored = (span for span in liveness.temporaries(program) if span.eqn.primitive.name not in ELEMENTWISE | VIEWS)
+    temporaries = sum(costs.keeping(nbytes(span.var)) for span in stored) / 2  # maps will be fused, if they are not yet
     return sum([of_equation(eqn, costs) for eqn in program.eqns]) + costs.launch * len(running) + reads + temporaries
 
 

@@ -11,7 +11,7 @@ from jaxgk.loops.index import LANES
 from jaxgk.ops import axes
 from jaxgk.ops.atoms import nbytes, shape, size, variables
 from jaxgk.ops.axes import Axis
-from jaxgk.ops.table import CONTROL, INDEXED, VIEWS
+from jaxgk.ops.table import CONTROL, INDEXED, PRODUCTS, VIEWS
 from jaxgk.passes.context import log
 from jaxgk.passes.memory import bodies as through
 from jaxgk.passes.memory import region as regions
@@ -41,6 +41,10 @@ def _sizes(loop: JaxprEqn, passage: through.Passage) -> tuple[float, float]:
 
 def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target) -> int | None:
     """How many problems make a tile, or None if they are better all together."""
+    for eqn, axis in passage.axes.items():
+        shared = (atom for atom, d in zip(eqn.invars, axis.operands, strict=True) if d is None)
+        if eqn.primitive.name in PRODUCTS and any(nbytes(atom) > target.cache_bytes // 2 for atom in shared):
+            return None  # each tile would fetch that factor for itself
     inputs = (sum(nbytes(var) for var in body.inputs if var in passage.dimensions) for body in bodies(loop))
     held = max(*map(liveness.peak, bodies(loop)), 1) + max(inputs)
     near, (equations, elements) = NEAR_BYTES * count // held, _sizes(loop, passage)

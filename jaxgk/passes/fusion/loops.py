@@ -17,6 +17,7 @@ from jaxgk.passes.context import Context, log
 from jaxgk.passes.control import lanes, opening
 from jaxgk.passes.control.unnest import unnested
 from jaxgk.passes.fusion import cluster, matmul
+from jaxgk.passes.memory.tile_loops import is_tile_loop
 from jaxgk.planning import work
 from jaxgk.planning.control import routine
 
@@ -60,8 +61,10 @@ class _Planner:
             return "has temporaries so large that its body is planned by itself"
         if context.options.backend == "kernels":
             return None
-        if any(matmul.library_reason(eqn) for eqn in inner if eqn.primitive.name in PRODUCTS):
-            return "holds a product that XLA's library runs best"
+        if is_tile_loop(loop):
+            return "has tiles that are large enough for calls of their own"
+        if any(matmul.is_long(eqn, context) for eqn in inner if eqn.primitive.name in PRODUCTS):
+            return "holds products so large that calling them costs nothing"
         if work.of_steps(opened, context.target) < context.call_cost:
             return "has so little work that a call would cost more than it saves"
         return None

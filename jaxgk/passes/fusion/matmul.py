@@ -1,7 +1,5 @@
 """Makes a kernel of each full matrix product and convolution, with the views before it and the map after it."""
 
-import math
-
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.kernel import Kernel, contents, is_straight
@@ -23,15 +21,10 @@ _MOVES = VIEWS | {"dynamic_slice", "convert_element_type"}
 _MAPS = _MOVES | ELEMENTWISE
 
 
-def library_reason(eqn: JaxprEqn) -> str | None:
-    """Why XLA's library is likely to run a product faster than a kernel would."""
+def is_long(eqn: JaxprEqn, context: Context) -> bool:
+    """Whether a full product takes so long that it could share itself among threads that were asleep."""
     sides = matmul.sides(eqn)
-    if min(sides) >= LIBRARY_SIDE:
-        return "is a large product, which XLA's library runs at the processor's peak"
-    is_full = eqn.primitive.name == "dot_general" and min(sides) > accumulations.THIN and math.prod(sides) >= SMALLEST
-    if is_full and all(atom.aval.dtype == BF16 for atom in eqn.invars):
-        return "multiplies bfloat16, for which XLA's library may have faster instructions"
-    return None
+    return min(sides) > accumulations.THIN and size(eqn.outvars[0]) * sides[2] >= 2 * context.target.task
 
 
 def refusal(eqn: JaxprEqn, context: Context) -> str | None:
@@ -48,7 +41,11 @@ def refusal(eqn: JaxprEqn, context: Context) -> str | None:
         return None
     if multiplications < (context.call_cost / 3 if context.in_loop else SMALLEST) or min(rows, columns) <= SHORT:
         return "is too small a product to gain from a kernel"
-    return library_reason(eqn)
+    if min(rows, columns, terms) >= LIBRARY_SIDE:
+        return "is a large product, which XLA's library runs at the processor's peak"
+    if eqn.primitive.name == "dot_general" and all(atom.aval.dtype == BF16 for atom in eqn.invars):
+        return "multiplies bfloat16, for which XLA's library may have faster instructions"
+    return None
 
 
 def needs_blocking(eqn: JaxprEqn, made: dict[Var, JaxprEqn], context: Context) -> bool:

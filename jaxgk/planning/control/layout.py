@@ -126,5 +126,11 @@ def choose(items: Sequence[Item], outer: Sequence[Var], target: Target) -> dict[
     layouts = {}
     for var in (var for var, group in votes.groups.items() if shape(var) and group not in votes.fixed):
         rank, fastest = len(shape(var)), votes.fastest(var)
-        layouts[var] = (*[rank] * is_pair(var.aval.dtype), *(d for d in range(rank) if d != fastest), fastest)
+        order, extent = (
+            (*[rank] * is_pair(var.aval.dtype), *(d for d in range(rank) if d != fastest), fastest),
+            shape(var)[fastest],
+        )
+        # A load that spans two recent stores has to wait for them, so short rows get whole vectors to themselves.
+        is_padded = SHORT < extent < min(size(var) * (1 + is_pair(var.aval.dtype)), 2 * LANES) and size(var) <= LANES**2
+        layouts[var] = Layout(order, 1 << (extent - 1).bit_length() if is_padded else extent)
     return layouts

@@ -18,7 +18,7 @@ from jaxgk.loops.plan import Merge, Plan, Product, Sweep
 from jaxgk.loops.statement import Statement
 from jaxgk.loops.tree import Allocate, Branch, Copy, HostCall, Node, Repeat, Routine, Serial
 from jaxgk.ops import accumulations
-from jaxgk.ops.atoms import shape, size, variables
+from jaxgk.ops.atoms import size, variables
 from jaxgk.ops.table import ACCUMULATIONS, INDEXED, PRODUCTS, VIEWS
 from jaxgk.planning import cost, materialize, matmul, partition, sweeps
 from jaxgk.planning.control import blocks, homes, layout, straight
@@ -36,7 +36,7 @@ def _is_blocked(eqn: JaxprEqn, layouts: dict[Var, Layout]) -> bool:
     (result,), sides, batch = eqn.outvars, matmul.sides(eqn), len(eqn.params["dimension_numbers"][1][0])
     if matmul.refusal(eqn) or min(sides) <= accumulations.THIN or size(result) * sides[2] < BLOCKED_PRODUCT:
         return False
-    return layouts.get(result, [len(shape(result)) - 1])[-1] >= batch
+    return result not in layouts or layouts[result].order[-1] >= batch
 
 
 def _foreseen(eqns: Sequence[JaxprEqn], counters: Collection[Var]) -> set[Var]:

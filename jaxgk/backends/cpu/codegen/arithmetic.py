@@ -1,6 +1,8 @@
 """The basic operations of expressions as LLVM instructions, on scalars and vectors alike."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -51,8 +53,8 @@ def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
         return b.select(b.binary("fcmp oge" if op == "max" else "fcmp ole", x, y), x, y) if is_winning else better(x, y)
     if known is not None and not math.isnan(known):
         return better(x, y)
-    if b.has_avx512 and max(x.lanes, y.lanes) * x.dtype.itemsize in (0, 16, 32, 64):
-        return _range(b, op, *b.alike(x, y))
+    if _has_range(b, op, b.alike(x, y)[0]):
+        return meeting(b, op, b.alike(x, y))
     bits = np.dtype(f"i{x.dtype.itemsize}")
     one, other = (b.cast("bitcast", value, bits) for value in (better(x, y), better(y, x)))
     either = b.binary("or", one, other)
@@ -61,22 +63,45 @@ def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
     return b.cast("bitcast", either, x.dtype)
 
 
+def _has_range(b: Builder, op: str, x: Value) -> bool:
+    """AVX-512 has an instruction for `max` and `min` that orders zeros. It passes NaN over, so that is looked for."""
+    return b.has_avx512 and op in ("max", "min") and x.dtype.kind == "f" and x.lanes * x.dtype.itemsize <= 64
+
+
 def _range(b: Builder, op: str, x: Value, y: Value) -> Value:
-    """AVX-512 has an instruction that orders zeros. It passes NaN over, so that is selected."""
-    lanes = x.lanes or 16 // x.dtype.itemsize
-    first, second = (v if v.lanes else b.in_first_lane(v, lanes) for v in (x, y))
+    lanes = max(x.lanes, 16 // x.dtype.itemsize)
+    wide = (
+        b.shuffle([v], [n % v.lanes for n in range(lanes)]) if v.lanes else b.in_first_lane(v, lanes) for v in (x, y)
+    )
+    first, second = (x, y) if x.lanes == lanes else wide
     bits, mask = 8 * lanes * x.dtype.itemsize, f"i{max(lanes, 8)} -1"
     name = f"@llvm.x86.avx512.mask.range.p{'s' if x.dtype == F32 else 'd'}.{bits}"
     arguments = f"{first}, {second}, i32 {5 if op == 'max' else 4}, {first}, {mask}" + ", i32 4" * (bits == 512)
     best = b.pure(f"call {first.type} {name}({arguments})", x.dtype, lanes)
-    return b.select(b.binary("fcmp ord", x, y), best if x.lanes else b.lane(best, 0), constant(np.nan, x.dtype))
+    return best if x.lanes == lanes else b.shuffle([best], range(x.lanes)) if x.lanes else b.lane(best, 0)
+
+
+def _in_pairs(meet: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+    while len(values) > 1:
+        values = [*map(meet, values[::2], values[1::2]), *values[len(values) // 2 * 2 :]]
+    return values[0]
+
+
+def meeting(b: Builder, op: str, values: list[Value]) -> Value:
+    """Of values of one type, in a tree."""
+    if len(values) == 1 or not _has_range(b, op, values[0]):
+        return _in_pairs(functools.partial(binary, b, op), values)
+    tests = [b.binary("fcmp ord", *pair) for pair in zip(values[::2], [*values[1::2], values[-1]], strict=False)]
+    is_number = _in_pairs(functools.partial(b.binary, "and"), tests)
+    return b.select(is_number, _in_pairs(functools.partial(_range, b, op), values), constant(np.nan, values[0].dtype))
 
 
 def across_lanes(b: Builder, op: str, x: Value) -> Value:
+    has_nan = b.any(b.binary("fcmp uno", x, x)) if _has_range(b, op, x) else None
     while x.lanes > 1:
         half = x.lanes // 2
-        x = binary(b, op, *(b.shuffle([x], range(start, start + half)) for start in (0, half)))
-    return b.lane(x, 0)
+        x = (_range if has_nan else binary)(b, op, *(b.shuffle([x], range(start, start + half)) for start in (0, half)))
+    return b.select(has_nan, constant(np.nan, x.dtype), b.lane(x, 0)) if has_nan else b.lane(x, 0)
 
 
 def convert(b: Builder, x: Value, dtype: np.dtype) -> Value:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxgk.backends.cpu.codegen import arithmetic, prefetch
 from jaxgk.backends.cpu.codegen.builder import Value, constant, sequence
 from jaxgk.backends.cpu.codegen.values import Point, Position, Scope, adjacent_runs
+from jaxgk.backends.cpu.schedule import bounds
 from jaxgk.backends.cpu.schedule.vectorize import Loop, Schedule, is_rounded_sum
 from jaxgk.loops.expr import I32, Expr, neutral, walk
 from jaxgk.loops.index import Index
@@ -137,16 +139,18 @@ class _Nest:
         others = [axis for axis in target.first.axes if axis not in axes]
         terms = [(statement, at | point) for point in scope.points(others) for statement in target.statements]
         # Several terms meet each other first, so that the register waits for one operation only.
-        total, last = (before, None) if len(terms) == 1 else (None, before)
+        chain, last = (before, None) if len(terms) == 1 else (None, before)
+        values = []
         for statement, point in terms:
             mask = None if self.schedule.vector in axes else scope.tail_mask(point)
-            if total and not mask and is_rounded_sum(statement) and statement.value.op == "mul":
-                total = b.intrinsic("fma", *(scope.value(arg, point) for arg in statement.value.args), total)
+            is_product = is_rounded_sum(statement) and statement.value.op == "mul"
+            if chain and is_product and not mask:
+                chain = b.intrinsic("fma", *(scope.value(arg, point) for arg in statement.value.args), chain)
                 continue
             value = b.splat(scope.value(statement.value, point), self.lanes)
             value = b.select(mask, value, self._identity(statement)) if mask else value
-            total = arithmetic.binary(b, how, total, value) if total else value
-        assert total
+            values, chain = (values, value) if is_product and not chain else ([*values, value], chain)
+        total = arithmetic.meeting(b, how, [*[chain] * bool(chain), *values])
         return arithmetic.binary(b, how, last, total) if last else total
 
     def _write(self, scope: Scope, run: list[_Target], point: Point, values: list[Value]) -> None:
@@ -154,7 +158,7 @@ class _Nest:
         axes = frozenset(first.axes) if first.combine in (None, "set") else first.address_axes
         if self.lanes and self.schedule.vector not in axes:
             values = [arithmetic.across_lanes(b, str(first.combine), value) for value in values]
-        address = scope.address(first.offset, point)
+        address = scope.place(first.buffer, first.offset, point)
         write = functools.partial(scope.memory.write, first.buffer, address, values, first.combine)
         if first.guard.op == "const" or self.schedule.vector in first.guard.axes:
             write(scope.mask(axes, first.guard, point))
@@ -168,10 +172,23 @@ def emit(
 ) -> None:
     """Emits a stage. Axes run over their whole extent unless their range is `known`."""
     stage_nest = _Nest(stage, schedule, scope, ahead)
+    ranges = {loop.axis: _whole(loop) for loop in schedule.loops} | known
+    for bound in (bound for bound in bounds.of(stage) if bound.axis in ranges):
+        ranges[bound.axis] = _narrowed(scope.inner({}), ranges[bound.axis], bound, schedule)
     scope = scope.inner({axis: stage_nest.written_out(axis) for axis in schedule.written_out})
     scope.vector, scope.lanes = schedule.vector, stage_nest.lanes
-    ranges = {loop.axis: _whole(loop) for loop in schedule.loops}
-    stage_nest.emit(scope, 0, ranges | known)
+    stage_nest.emit(scope, 0, ranges)
+
+
+def _narrowed(scope: Scope, whole: Range, bound: bounds.Bound, schedule: Schedule) -> Range:
+    """By whole steps, so that each term stays in its lane."""
+    b, loop = scope.b, next(loop for loop in reversed(schedule.loops) if loop.axis is bound.axis)
+    step = loop.unroll * schedule.width(loop.axis)
+    scope.evaluate(walk(limit := elementary.expand([bound.limit])), {})
+    length = b.intrinsic("smax", b.binary("sub", scope.value(limit[0], {}), whole.start), constant(0))
+    length = b.binary("mul", b.binary("udiv", b.binary("add", length, (step - 1) * bound.is_upper), step), step)
+    edge, grain = b.intrinsic("smin", b.binary("add", whole.start, length), whole.stop), math.gcd(whole.grain, step)
+    return Range(whole.start, edge, grain) if bound.is_upper else Range(edge, whole.stop, grain)
 
 
 def _whole(loop: Loop) -> Range:

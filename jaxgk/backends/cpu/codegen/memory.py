@@ -11,6 +11,8 @@ from jaxgk.backends.cpu.schedule.vectorize import LINE_BYTES, MAX_STRIDE
 from jaxgk.loops.expr import BOOL, I32, I64, held_as
 from jaxgk.loops.index import Buffer
 
+ROOM = 32
+
 
 class Address(NamedTuple):
     """The offset `base + shift + lane * stride + irregular[lane]`."""
@@ -19,6 +21,7 @@ class Address(NamedTuple):
     shift: int
     stride: int = 0
     irregular: Value | None = None
+    is_roomy: bool = False  # whether a whole vector from there is in the function's own memory, whatever its mask
 
 
 class Memory:
@@ -28,6 +31,7 @@ class Memory:
         So it must not know any store's mask, and `opaque_true` is a condition that it cannot see to hold.
         """
         self._b, self._pointers, self._opaque_true = builder, pointers, opaque_true
+        self.roomy: set[str] = set()  # the buffers that have `ROOM` spare elements on each side
 
     def pointer(self, buffer: Buffer, address: Address, shift: int = 0) -> str:
         dtype = arithmetic.memory_type(buffer.dtype)
@@ -47,14 +51,17 @@ class Memory:
             pointer = self.pointer(buffer, address, line * LINE_BYTES // buffer.dtype.itemsize)
             self._b.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {3 if is_soon else 2}, i32 1)")
 
-    def _load(self, pointer: str, dtype: np.dtype, lanes: int, mask: Value | None) -> Value:
-        if mask is None:
-            return self._b.load(pointer, dtype, lanes)
+    def _load(self, pointer: str, dtype: np.dtype, lanes: int, mask: Value | None, is_roomy: bool) -> Value:
+        if mask is None or is_roomy:
+            whole = self._b.load(pointer, dtype, lanes)
+            return self._b.select(mask, whole, Value("zeroinitializer", dtype, lanes)) if mask else whole
         kind = type_name(dtype, lanes)
         call = f"@llvm.masked.load.{mangled(dtype, lanes)}.p0(ptr align {dtype.itemsize} {pointer}"
         return Value(self._b.named(f"call {kind} {call}, {mask}, {kind} zeroinitializer)"), dtype, lanes)
 
-    def _store(self, pointer: str, value: Value, mask: Value | None) -> None:
+    def _store(self, pointer: str, value: Value, mask: Value | None, is_roomy: bool) -> None:
+        if mask and is_roomy:  # a load soon after a masked store waits until that has reached the cache
+            value, mask = self._b.select(mask, value, self._b.load(pointer, value.dtype, value.lanes)), None
         if mask is None:
             return self._b.store(pointer, value)
         mask = self._b.binary("and", mask, self._opaque_true)
@@ -76,11 +83,17 @@ class Memory:
     def _read_vectors(self, buffer: Buffer, address: Address, run: int, lanes: int, mask: Value | None) -> list[Value]:
         b, dtype, stride = self._b, arithmetic.memory_type(buffer.dtype), address.stride
         if address.irregular is None and stride == 1:
-            return [self._load(self.pointer(buffer, address, shift), dtype, lanes, mask) for shift in range(run)]
+            return [
+                self._load(self.pointer(buffer, address, shift), dtype, lanes, mask, address.is_roomy)
+                for shift in range(run)
+            ]
         if address.irregular is None and stride == -1:
             back = range(lanes - 1, -1, -1)
             pointers = [self.pointer(buffer, address, shift + 1 - lanes) for shift in range(run)]
-            return [b.shuffle([self._load(p, dtype, lanes, mask and b.shuffle([mask], back))], back) for p in pointers]
+            return [
+                b.shuffle([self._load(p, dtype, lanes, mask and b.shuffle([mask], back), False)], back)
+                for p in pointers
+            ]
         if address.irregular is None and 1 < stride <= MAX_STRIDE and mask is None:
             # Whole vectors cover the span. The last is moved back so that it ends with the last element.
             span = stride * (lanes - 1) + run
@@ -115,21 +128,23 @@ class Memory:
             vectors = [b.shuffle(pair, range(odd, 2 * lanes, 2)) for odd in (0, 1) for pair in pairs]
         return vectors
 
-    def _update(self, buffer: Buffer, pointer: str, value: Value, how: str | None, mask: Value | None) -> None:
+    def _update(
+        self, buffer: Buffer, pointer: str, value: Value, how: str | None, mask: Value | None, is_roomy: bool = False
+    ) -> None:
         b, dtype = self._b, buffer.dtype
         if how not in (None, "set"):
             old = arithmetic.from_memory(
-                b, self._load(pointer, arithmetic.memory_type(dtype), value.lanes, mask), dtype
+                b, self._load(pointer, arithmetic.memory_type(dtype), value.lanes, mask, is_roomy), dtype
             )
             value = arithmetic.binary(b, str(how), old, arithmetic.convert(b, value, held_as(dtype)))
-        self._store(pointer, arithmetic.to_memory(b, value, dtype, how in (None, "set")), mask)
+        self._store(pointer, arithmetic.to_memory(b, value, dtype, how in (None, "set")), mask, is_roomy)
 
     def write(self, buffer: Buffer, address: Address, values: list[Value], how: str | None, mask: Value | None) -> None:
         """Sets, or combines with, the elements at consecutive offsets. Lanes that collide take turns."""
         b, run, lanes = self._b, len(values), values[0].lanes
         if not lanes or (address.irregular is None and address.stride == 1):
             for shift, value in enumerate(values):
-                self._update(buffer, self.pointer(buffer, address, shift), value, how, mask)
+                self._update(buffer, self.pointer(buffer, address, shift), value, how, mask, address.is_roomy)
             return
         order = [shift * lanes + lane for lane in range(lanes) for shift in range(run)]
         if address.irregular is None and address.stride == run:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxgk.backends.cpu.codegen import arithmetic
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
-from jaxgk.backends.cpu.codegen.memory import Memory
+from jaxgk.backends.cpu.codegen.memory import ROOM, Memory
 from jaxgk.backends.cpu.codegen.values import Position, Scope
 from jaxgk.backends.cpu.host import Host
 from jaxgk.loops.arena import Arena
@@ -39,7 +39,13 @@ class Task:
         return self._named(self._routine.home(buffer).name)
 
     def place(self, scratch: Arena, start: str) -> None:
-        self._pointers |= {name: self.b.stack(arithmetic.U8, nbytes) for name, nbytes in scratch.small.items()}
+        b, room = self.b, ROOM * I64.itemsize
+        for name, nbytes in scratch.small.items():
+            self._pointers[name] = b.pointer(b.stack(arithmetic.U8, nbytes + 2 * room), arithmetic.U8, constant(room))
+        self.scope.memory.roomy = {
+            *scratch.small,
+            *(n for n, home in self._routine.homes.items() if home.name in scratch.small),
+        }
         self._pointers |= {
             name: self.b.pointer(start, arithmetic.U8, constant(n)) for name, n in scratch.offsets.items()
         }

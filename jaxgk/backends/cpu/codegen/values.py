@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxgk.backends.cpu.codegen import arithmetic
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
-from jaxgk.backends.cpu.codegen.memory import Address, Memory
+from jaxgk.backends.cpu.codegen.memory import ROOM, Address, Memory
 from jaxgk.backends.cpu.schedule.vectorize import transposing_axis
 from jaxgk.loops.expr import I32, I64, TRUE, Expr
-from jaxgk.loops.index import SHORT, Index
+from jaxgk.loops.index import SHORT, Buffer, Index
 
 Point = dict[Index, int]  # which of its unrolled copies each axis is at
 T = TypeVar("T")
@@ -98,6 +98,10 @@ class Scope:
                 base = b.binary("add", base, b.binary("mul", arithmetic.convert(b, value, I64), factor))
         return Address(base, shift, stride, irregular)
 
+    def place(self, buffer: Buffer, offset: Index, point: Point) -> Address:
+        is_near = min(offset.low, buffer.size - offset.high - self.lanes) >= -ROOM
+        return self.address(offset, point)._replace(is_roomy=is_near and buffer.name in self.memory.roomy)
+
     def _index(self, index: Index, point: Point) -> Value:
         lanes = self.lanes if self.vector in index.axes else 0
         return self.memory.offsets(self.address(index, point), lanes, _type_for(index))
@@ -136,7 +140,7 @@ class Scope:
         offset, guard = first.args
         lanes = self.lanes if self.vector in first.axes else 0
         return self.memory.read(
-            first.attr, self.address(offset, point), len(run), lanes, self.mask(first.axes, guard, point)
+            first.attr, self.place(first.attr, offset, point), len(run), lanes, self.mask(first.axes, guard, point)
         )
 
     def _operation(self, node: Expr, point: Point) -> Value:
