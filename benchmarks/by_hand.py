@@ -13,7 +13,7 @@ from absl import app
 from tabulate import tabulate
 
 import jaxgk
-from benchmarks import workloads
+from benchmarks.programs import workloads
 from jaxgk.graph.program import Program, evaluate, free_variables, producers
 from jaxgk.report import memory
 

@@ -6,7 +6,6 @@ function as one operation, and one trip through each while loop.
 """
 
 import math
-import pkgutil
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,10 @@ from absl import app
 from jax.extend.core import jaxprs_in_params
 
 import jaxgk
-from benchmarks.suites import SUITES, load
+from benchmarks.suites import PLAIN, load, programs
 from jaxgk.ops import accumulations
 from jaxgk.ops.atoms import nbytes, size
-from jaxgk.ops.table import ELEMENTWISE
+from jaxgk.ops.table import ELEMENTWISE, PRODUCTS
 from jaxgk.planning import matmul
 from jaxgk.report.timing import fastest, of_call
 
@@ -26,7 +25,7 @@ def operations(jaxpr):
     total = 0
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
-        if name in matmul.PRODUCTS:
+        if name in PRODUCTS:
             total += size(eqn.outvars[0]) * matmul.sides(eqn)[2]
         elif name in accumulations.SCATTERS:
             total += size(accumulations.updates_of(eqn))
@@ -42,15 +41,15 @@ def rate(amount, function, *args):
     return amount / fastest([of_call(jaxgk.optimize(function), *args)], 2)[0]
 
 
-def main(_):
+def main(arguments):
     stream, square = jnp.ones(2**27), jnp.ones((2048, 2048))
     bandwidth, peak = (
         rate(stream.nbytes, jnp.sum, stream),
         rate(math.prod(square.shape) * 2048, jnp.dot, square, square),
     )
     print(f"{bandwidth / 1e9:.0f} GB/s, {peak / 1e9:.0f} billion multiply-adds a second")
-    for suite, cases in SUITES.items():
-        for name in pkgutil.resolve_name(cases):
+    for suite in arguments[1:] or PLAIN:
+        for name in programs(suite):
             function, args = load(suite, name)
             jaxpr = jaxgk.explain(function, backend="xla")(*args).jaxpr_before.jaxpr
             moved = sum(nbytes(atom) for atom in (*jaxpr.invars, *jaxpr.outvars))

@@ -5,6 +5,7 @@ It checks each kernel family against float64, runs the conformance suite, and ti
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -13,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
+from tabulate import tabulate
 
 import jaxgk
-from benchmarks import run, workloads
+from benchmarks.programs import workloads
+from benchmarks.suites import load
 from tests.backends.test_gpu import FAMILIES
 from tests.helpers import assert_close, wide
 
@@ -43,6 +46,30 @@ def bandwidth(options, rows):
     print(f"Streaming kernel: {x.nbytes / stream / 1e9:.0f} GB/s, {copy / 2 / stream:.0%} of a copy's bandwidth")
 
 
+def measure(suite, name, scale, dtype="float32", options=None):
+    with jax.enable_x64(dtype == "float64"):
+        function, args = load(suite, name, scale, dtype)
+        return jaxgk.compare(function, **options or {})(*args)
+
+
+def table(results):
+    rows = [
+        (
+            name,
+            *(f"{m.seconds * 1e3:.3g}" for m in (r.jit, r.jaxgk)),
+            f"{r.speedup:.2f}",
+            *(m.peak_bytes // 2**20 for m in (r.jit, r.jaxgk)),
+            *(f"{m.first_call_seconds:.2f}" for m in (r.jit, r.jaxgk)),
+            "yes" if r.agrees else "NO",
+        )
+        for name, r in results.items()
+    ]
+    headers = ["", "jit ms", "jaxgk ms", "speed", "jit MiB", "jaxgk MiB", "jit first s", "jaxgk first s", "agrees"]
+    speed = statistics.geometric_mean(r.speedup for r in results.values())
+    memory = statistics.geometric_mean(r.memory_ratio for r in results.values())
+    return f"{tabulate(rows, headers, 'github')}\n\nGeometric means: {speed:.2f}x the speed, {memory:.1f}x less memory"
+
+
 def main(_):
     deadline, options = time.monotonic() + SECONDS.value, {"target": "gpu", "interpret": REHEARSE.value}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the conformance suite shares the card
@@ -55,13 +82,11 @@ def main(_):
     status = subprocess.run(suite, timeout=SECONDS.value / 2, check=False).returncode
     shrink = 0.001 if REHEARSE.value else 1
     bandwidth(options, int(2**17 * shrink))
-    for group, scales in (("reports", dict.fromkeys(CONTENDED, 4)), ("fusion", SCALES)):
+    for group, scales in (("reports", dict.fromkeys(CONTENDED, 4)), ("FUSION", SCALES)):
         results = {
-            n: run.measure(group, n, s * shrink, options=options)
-            for n, s in scales.items()
-            if time.monotonic() < deadline
+            n: measure(group, n, s * shrink, options=options) for n, s in scales.items() if time.monotonic() < deadline
         }
-        print(run.table(results) if results else "", f"Not run: {sorted(scales.keys() - results.keys())}", sep="\n")
+        print(table(results) if results else "", f"Not run: {sorted(scales.keys() - results.keys())}", sep="\n")
         status |= not all(result.agrees for result in results.values())
     return status
 

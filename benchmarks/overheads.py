@@ -17,10 +17,10 @@ from jaxgk.report.timing import fastest, of_call, timed
 
 WRAPPERS = {"jit": jax.jit, "jaxgk": jaxgk.optimize}
 COMPUTE_BOUND = (
-    ("fusion", "nbody"),
-    ("fusion", "rbf_matvec_grad"),
+    ("FUSION", "nbody"),
+    ("FUSION", "rbf_matvec_grad"),
     ("fields", "kmeans_step"),
-    ("memory", "lm_head_grad"),
+    ("MEMORY", "lm_head_grad"),
 )
 
 
@@ -38,7 +38,7 @@ def microseconds_for_a_call():
 
 
 def seconds_to_compile(wrapper, layers):
-    function, (params, tokens) = load("memory", "transformer_grad")
+    function, (params, tokens) = load("MEMORY", "transformer_grad")
     params = params | {"layers": params["layers"][:1] * layers}
     return round(timed(lambda: WRAPPERS[wrapper](function).lower(params, tokens).compile())[0], 1)
 

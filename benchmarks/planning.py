@@ -1,4 +1,4 @@
-"""How the time of the passes grows with the size of a program: `python benchmarks/planning.py`."""
+"""How the time of the passes grows with the size of a program: `python -m benchmarks.planning`."""
 
 import time
 

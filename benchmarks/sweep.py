@@ -2,7 +2,6 @@
 
 import itertools
 import multiprocessing
-import pkgutil
 import statistics
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +12,7 @@ import psutil
 from absl import app, flags
 
 import jaxgk
-from benchmarks.suites import SUITES, load
+from benchmarks.suites import PLAIN, load, programs
 from jaxgk.report.timing import fastest, of_call
 
 LEAST = 0.95
@@ -70,13 +69,13 @@ def speed(suite, name, scale, dtype, under):
 
 def main(_):
     chosen = flags.FLAGS
-    programs = [(suite, name) for suite in SUITES for name in pkgutil.resolve_name(SUITES[suite])]
-    programs = [(suite, name) for suite, name in programs if not chosen.only or name in chosen.only]
+    cases = [(suite, name) for suite in chosen.suites for name in programs(suite)]
+    cases = [(suite, name) for suite, name in cases if not chosen.only or name in chosen.only]
     print("| Scale | Type | Under | Programs | Speed | Slowest | Below 0.95 |\n" + "|---" * 7 + "|")
     for scale, dtype, under in itertools.product(chosen.scales, chosen.dtypes, chosen.under):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=8) as pool:
             speeds = {
-                name: pool.submit(speed, suite, name, float(scale), dtype, under).result() for suite, name in programs
+                name: pool.submit(speed, suite, name, float(scale), dtype, under).result() for suite, name in cases
             }
         speeds = {name: ratio for name, ratio in speeds.items() if ratio}
         losses = ", ".join(f"`{name}` {ratio:.2f}" for name, ratio in speeds.items() if ratio < LEAST)
@@ -88,5 +87,6 @@ if __name__ == "__main__":
     flags.DEFINE_list("scales", "0.001,0.01,0.1,1", "Each multiplies each program's leading size.")
     flags.DEFINE_list("dtypes", "float32", "Each replaces float32 in the arguments.")
     flags.DEFINE_list("under", "nothing", f"Some of {', '.join(UNDER)}.")
+    flags.DEFINE_list("suites", PLAIN, "Names of suites.")
     flags.DEFINE_list("only", None, "Names of programs.")
     app.run(main)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxgk
-from benchmarks import libraries, reports, workloads
+from benchmarks.programs import libraries, reports, workloads
 from jaxgk.report import agreement
 from tests.helpers import assert_close, native_calls, normal
 

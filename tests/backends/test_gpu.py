@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxgk
-from benchmarks import reports, workloads
+from benchmarks.programs import reports, workloads
 from jaxgk.backends.gpu import call, emulator, lanes
 from jaxgk.loops.expr import F32, I32, TRUE, const
 from jaxgk.loops.index import ZERO, Buffer, as_value, local

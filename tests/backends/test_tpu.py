@@ -9,7 +9,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 
 import jaxgk
-from benchmarks import reports, workloads
+from benchmarks.programs import reports, workloads
 from jaxgk.backends.tpu import tiles
 from tests.backends import devices
 from tests.helpers import assert_close, segment_sum, spec, whole, wide

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxgk
-from benchmarks import memory, reports, workloads
+from benchmarks.programs import memory, reports, workloads
 from jaxgk.graph.program import as_text
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from tests.backends import devices

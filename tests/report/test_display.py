@@ -10,7 +10,7 @@ import pytest
 from matplotlib import pyplot
 
 import jaxgk
-from benchmarks import workloads
+from benchmarks.programs import workloads
 from jaxgk.graph.program import Program
 from jaxgk.report import outline
 from tests.helpers import normal, spec
