@@ -16,3 +16,10 @@ if importlib.util.find_spec("jax_cuda13_plugin") and not shutil.which("nvidia-sm
 def verified_passes():
     with mock.patch("jaxgk.passes.pipeline.is_verifying", lambda: True):
         yield
+
+
+@pytest.fixture
+def sorts_in_xla():
+    """A sort then stands for any operation that kernels lack."""
+    with mock.patch("jaxgk.passes.canonical.order.expansion", lambda _: None):
+        yield

@@ -121,3 +121,9 @@ def only(strategy):
 def loops_in_xla():
     """A context in which no kernel holds a loop, as when a loop has something that kernels lack."""
     return machine(runs_loops=False)
+
+
+def kernels(report):
+    """The generated kernels, opened."""
+    eqns = (eqn for body in nested(Program.of(report.jaxpr)) for eqn in body.eqns)
+    return [Kernel.of(eqn) for eqn in eqns if is_kernel(eqn) and Kernel.of(eqn).plan]

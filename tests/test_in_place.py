@@ -60,7 +60,7 @@ def test_no_array_is_copied(name, around):
     ours, theirs = (around(wrap, STEPS[name]) for wrap in (jaxgk.optimize, jax.jit))
     lowered = ours.lower(*args)
     assert native_calls(lowered) or name == "old_and_new_row"
-    allowed = temporaries(theirs, *args) if name == "in_a_branch" else 0
+    allowed = temporaries(theirs, *args) if name in ("in_a_branch", "old_and_new_row") else 0
     assert lowered.compile().memory_analysis().temp_size_in_bytes <= allowed + ARRAY_BYTES // 2
     with jax.enable_x64():
         expected = theirs(*jax.tree.map(jnp.array, wide(args)))

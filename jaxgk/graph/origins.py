@@ -11,6 +11,7 @@ class Stamp(NamedTuple):
     origin: Hashable = None
     is_written_out: bool = False  # whether a reduction is a plain expression of its terms, in order
     is_copy: bool = False  # whether a pass made it of another, in a way that XLA cannot undo
+    refusal: str | None = None  # why a loop, or what would become one, got no kernel
 
 
 _BLANK = Stamp()

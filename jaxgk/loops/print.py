@@ -113,6 +113,10 @@ def _node(node: Node) -> Lines:
         case Branch(index, arms):
             for number, arm in enumerate(arms):
                 yield from _under(f"if {index.name} is {number}", _body(arm))
+        case tree.Sort(buffer, count, length):
+            yield f"sort the {count} rows of {length} words in {buffer.name}"
+        case tree.SortPhase(sort, step, level, tasks=tasks):
+            yield f"{step.name.lower()} blocks of {2**level} vectors in the rows of {sort.buffer.name} ({tasks} tasks)"
         case tree.HostCall(function, operands, results):
             yield f"{_typed(results)} = call {function.name} in Python with ({_typed(operands)})"
 

@@ -102,6 +102,30 @@ class Branch:
 
 
 @_node
+class Sort:
+    """Sorts the rows of a buffer in place, as signed integers."""
+
+    buffer: Buffer
+    rows: int
+    length: int
+    pitch: int
+
+
+@_node
+class SortPhase:
+    """One `step` of a sort on the `blocks` of each row, whose groups are cut into `shares`."""
+
+    sort: Sort
+    step: Any
+    level: int
+    bits: int = 0
+    blocks: int = 1
+    shares: int = 1
+    tails: Buffer | None = None  # where tasks that share a row keep its last few words
+    tasks: int = 1
+
+
+@_node
 class HostCall:
     """Calls the Python function whose number is in `function`."""
 
@@ -152,6 +176,8 @@ def reads(node: Node) -> list[Buffer]:
     match node:
         case Copy(source=buffer) | Swap(source=buffer) | Repeat(test=buffer) | Branch(index=buffer):
             return [buffer]
+        case Sort() | SortPhase():
+            return writes(node)
         case HostCall(function, operands):
             return list(dict.fromkeys([function, *operands]))
         case MatrixTiles(product) | Plan(body=Product() as product):
@@ -167,6 +193,8 @@ def writes(node: Node) -> list[Buffer]:
     match node:
         case Copy(to=buffer) | Swap(to=buffer) | Allocate(buffer) | Serial(counter=buffer):
             return [buffer]
+        case Sort(buffer) | SortPhase(sort=Sort(buffer)):
+            return [buffer, *filter(None, [getattr(node, "tails", None)])]
         case HostCall():
             return list(node.results)
         case Plan():

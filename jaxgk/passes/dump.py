@@ -9,6 +9,7 @@ from jaxgk import compat
 from jaxgk.graph.kernel import Kernel, is_kernel
 from jaxgk.graph.program import Program, as_text, nested
 from jaxgk.loops import print as printing
+from jaxgk.loops import serial
 
 
 def _stem(name: str) -> str:
@@ -31,7 +32,9 @@ def _new_folder(root: str, name: str) -> pathlib.Path:
 def _kernels(folder: pathlib.Path, program: Program, listings: Callable[[Kernel], dict[str, str]]) -> None:
     eqns = [eqn for body in nested(program) for eqn in body.eqns if is_kernel(eqn)]
     for number, (eqn, kernel) in enumerate(zip(eqns, map(Kernel.of, eqns), strict=True)):
-        texts = {"plan.txt": printing.as_text(kernel.plan), **listings(kernel)} if kernel.plan else {}
+        if not kernel.plan:
+            continue
+        texts = {"plan.txt": printing.as_text(kernel.plan), "plan.json": serial.dumps(kernel.plan), **listings(kernel)}
         for ending, text in texts.items():
             (folder / "kernels").mkdir(exist_ok=True)
             (folder / "kernels" / f"{number}_{_stem(eqn.params['name'])}.{ending}").write_text(text, "utf-8")

@@ -100,9 +100,10 @@ def is_verifying() -> bool:
 def _in_turn(passes: Iterable[Pass], before: Steps, context: Context) -> Steps:
     steps, program = dict(before), [*before.values()][-1]
     for step in passes:
+        given = program.eqns, program.outputs
         program = step(program, context) if step in _OF_WHOLE_PROGRAMS else _everywhere(step, program, context)
         steps[step.__name__] = program
-        if is_verifying():
+        if is_verifying() and ((program.eqns, program.outputs) != given or step is reconcile):
             verify.structure(program)
             if reconcile.__name__ in steps:
                 verify.copies(program)

@@ -42,6 +42,8 @@ def of_equation(eqn: JaxprEqn, costs: CostModel) -> float:
         return points * accumulations.domain(eqn).terms
     if name in accumulations.SCATTERS:
         return size(accumulations.updates_of(eqn)) * costs.random_access / 4
+    if name in ("sort", "top_k"):
+        return size(eqn.invars[0]) * costs.random_access * 4
     if name == "conv_general_dilated":
         weights = shape(eqn.invars[1])
         return 1.5 * points * math.prod(weights) / weights[eqn.params["dimension_numbers"].rhs_spec[0]]

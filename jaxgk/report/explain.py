@@ -8,15 +8,16 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxgk import api, compat, options
-from jaxgk.graph import liveness
+from jaxgk.graph import liveness, origins
 from jaxgk.graph.kernel import Kernel, is_kernel, maker
 from jaxgk.graph.program import BODY_PARAMS, Program, nested, producers
+from jaxgk.loops import tree
+from jaxgk.loops.plan import Plan
 from jaxgk.ops.accumulations import SCATTERS, never_collides
 from jaxgk.ops.atoms import nbytes
-from jaxgk.ops.table import CONTROL, PRODUCTS, VIEWS
-from jaxgk.passes.canonical import enclosed
+from jaxgk.ops.table import PRODUCTS, VIEWS
 from jaxgk.passes.context import Context
-from jaxgk.passes.fusion import loops, matmul
+from jaxgk.passes.fusion import matmul
 from jaxgk.planning import work
 from jaxgk.planning.targets import TARGETS
 from jaxgk.report.explanation import Explanation, KernelReport, LeftToXla, ValueReport
@@ -34,13 +35,18 @@ def _collides_in_xla(kernel: Kernel) -> bool:
     return any(eqn.primitive.name not in SCATTERS or not never_collides(eqn) for eqn in eqns)
 
 
+def _merges(plan: Plan) -> bool:
+    parts = tree.nodes(plan.body.body) if isinstance(plan.body, tree.Routine) else [plan]
+    return any(isinstance(part, Plan) and part.merge for part in parts)
+
+
 def _recomputed(kernel: Kernel) -> list[Any]:
     return [] if kernel.is_declined else [var for var in producers(kernel.eqns) if var in kernel.recomputed]
 
 
 def _kernel_report(eqn: JaxprEqn) -> KernelReport:
     kernel = Kernel.of(eqn)
-    is_atomic = kernel.plan.merge is not None if kernel.plan else _collides_in_xla(kernel)
+    is_atomic = _merges(kernel.plan) if kernel.plan else _collides_in_xla(kernel)
     lines = list(dict.fromkeys(filter(None, map(compat.source_line, kernel.all_eqns))))
     return KernelReport(eqn.params["name"], kernel.backend, kernel.primitives, is_atomic, lines, kernel.reason)
 
@@ -54,8 +60,8 @@ def _reason(eqn: JaxprEqn, context: Context) -> str | None:
     name = eqn.primitive.name
     if is_kernel(eqn):
         return Kernel.of(eqn).reason
-    if name in CONTROL or enclosed.becomes_a_loop(eqn):
-        return loops.refusal(eqn, context) if context.target.runs_loops or name not in CONTROL else None
+    if refusal := origins.stamp(eqn).refusal:
+        return refusal
     if name in ("clear", "unfilled", "optimized") or name in BODY_PARAMS:
         return None
     if name == "copy":

@@ -72,7 +72,12 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 import hashlib, jax, jaxgk, numpy as np
 rng = np.random.default_rng(0)
 x, ids = rng.standard_normal((100_000, 64), np.float32), rng.integers(0, 30_000, 100_000)
-function = jaxgk.optimize(lambda x, i: (x.sum(0), (x * 1e-38).sum(1), jax.ops.segment_sum(x, i, 30_000), x.var()))
+def looped(x):
+    return jax.lax.fori_loop(0, 3, lambda _, x: jax.numpy.tanh(x - x.mean()), x)
+@jaxgk.optimize
+def function(x, i):
+    sums = x.sum(0), (x * 1e-38).sum(1), jax.ops.segment_sum(x, i, 30_000), x.var()
+    return *sums, looped(x[:9000]), jax.vmap(looped)(x)
 print(hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in function(x, ids))).hexdigest())
 """
     digests = {subprocess.check_output([sys.executable, "-c", code, cores]) for cores in ("1", "64")}

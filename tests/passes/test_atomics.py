@@ -7,6 +7,8 @@ from jax import lax
 import jaxgk
 from tests.helpers import assert_close, equations, names, normal, rewritten, run_kernels, segment_sum, spec, whole
 
+pytestmark = pytest.mark.usefixtures("sorts_in_xla")
+
 
 def is_atomic(shape, axis, target, dtype="float32"):
     """By the target's rule alone. A generated kernel also weighs the cost."""

@@ -31,6 +31,8 @@ from tests.helpers import (
     whole,
 )
 
+pytestmark = pytest.mark.usefixtures("sorts_in_xla")
+
 X = normal(40, 24)
 
 

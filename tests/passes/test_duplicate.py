@@ -14,6 +14,8 @@ from jaxgk.passes import pipeline
 from tests.fuzz.real_programs import in_a_branch, in_a_scan, in_a_while
 from tests.helpers import assert_close, equations, loops_in_xla, machine, normal, only, wide
 
+pytestmark = pytest.mark.usefixtures("sorts_in_xla")
+
 P, Q, ONE = normal(1000), normal(1000, seed=1), np.int32(1)
 
 
@@ -43,6 +45,7 @@ def minimum_in_a_loop(p, q):
     return jax.grad(lambda p: lax.fori_loop(0, 3, lambda _, c: c + (p[:, None] * q + q).min(1), p * 0).sum())(p)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX moves the value out of the loop itself")
 @loops_in_xla()
 def test_the_verifier_sees_copies_on_two_back_ends():
     def reconcile(program, _):

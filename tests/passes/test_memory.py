@@ -63,9 +63,14 @@ def through(operation):
     ],
     ids=["sort", "cumsum", "gather", "scatter", "convolution", "window", "top_k"],
 )
+@pytest.mark.usefixtures("sorts_in_xla")
 def test_axis_runs_through(operation):
     report = planned(through(operation), normal(1001, 24), normal(24, 700) / 5, memory_limit="1MiB")
     assert tile_loops(report)
+
+
+def test_scratch_of_a_sort_is_tiled():
+    assert tile_loops(planned(lambda x: jnp.sort(x[:, None] * x, 1).mean(0), normal(1500), memory_limit="1MiB"))
 
 
 def test_loss_between_forward_and_backward_makes_two_loops():

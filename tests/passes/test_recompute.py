@@ -19,6 +19,8 @@ from tests.helpers import (
     whole,
 )
 
+pytestmark = pytest.mark.usefixtures("sorts_in_xla")
+
 X = normal(32, 16)
 EDGE = X.nbytes
 

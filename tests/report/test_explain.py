@@ -6,6 +6,8 @@ import pytest
 import jaxgk
 from tests.helpers import spec
 
+pytestmark = pytest.mark.usefixtures("sorts_in_xla")
+
 
 def model(x):
     hidden = jnp.tanh(x * 2)

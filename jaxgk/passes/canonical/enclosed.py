@@ -15,7 +15,7 @@ from jaxgk.loops.expr import identity
 from jaxgk.ops import pairs, rules
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, domain, updates_of
 from jaxgk.ops.atoms import size
-from jaxgk.passes.canonical import linalg
+from jaxgk.passes.canonical import linalg, order
 
 _PASSING = ("optimization_barrier", "random_clone", "after")
 
@@ -85,4 +85,4 @@ def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
 
 
 def becomes_a_loop(eqn: JaxprEqn) -> bool:
-    return bool(any(map(size, eqn.outvars)) and linalg.expansion(eqn))
+    return bool(any(map(size, eqn.outvars)) and (linalg.expansion(eqn) or order.is_by_words(eqn)))

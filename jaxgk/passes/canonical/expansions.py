@@ -14,7 +14,7 @@ from jaxgk.ops import registry
 from jaxgk.ops.accumulations import COMBINERS, SCATTERS
 from jaxgk.ops.atoms import Atom, size
 from jaxgk.ops.table import INDEXED
-from jaxgk.passes.canonical import cumulative, enclosed, sampling, windows
+from jaxgk.passes.canonical import cumulative, enclosed, order, sampling, windows
 from jaxgk.passes.context import Context
 from jaxgk.planning import work
 
@@ -23,7 +23,9 @@ def _into_index_rules(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | N
     """XLA is better off with the primitive itself, so these are for equations that are likely to end in a kernel."""
     found = sampling.expansion(eqn) or compat.elementwise_lowering(eqn)
     if not found and not context.table_refusal(eqn.primitive.name, "reduce_sum"):
-        found = windows.expansion(eqn) or cumulative.expansion(eqn)
+        found = (
+            order.expansion(eqn) if order.is_by_counting(eqn) else windows.expansion(eqn) or cumulative.expansion(eqn)
+        )
     if context.is_enclosed or context.options.backend == "kernels":
         return found
     return found if found and work.repays_a_call([eqn], context.call_cost, context.target) else None

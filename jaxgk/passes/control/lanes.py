@@ -12,6 +12,7 @@ from jaxgk.ops import axes
 from jaxgk.ops.atoms import nbytes, shape, size, variables
 from jaxgk.ops.axes import Axis
 from jaxgk.ops.table import CONTROL, INDEXED, PRODUCTS, VIEWS
+from jaxgk.passes.canonical import order
 from jaxgk.passes.context import log
 from jaxgk.passes.memory import bodies as through
 from jaxgk.passes.memory import region as regions
@@ -22,6 +23,10 @@ from jaxgk.planning.targets import Target
 
 NEAR_BYTES = 32 * 1024  # that a tile's values should fit in
 LONGEST = {"scan": 16 * LANES, "while": 4 * LANES}  # the problems of a tile wait for the slowest of a while
+
+
+def is_mappable(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("scan", "while") or order.is_by_words(eqn)
 
 
 def _stays_on_one_thread(eqn: JaxprEqn) -> bool:
@@ -61,10 +66,24 @@ def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target
     )
 
 
+def _rows(sort: JaxprEqn, target: Target) -> tuple[Var, int, int] | None:
+    """Sorts that have a row for each thread are mapped loops too."""
+    dims, others = shape(sort.invars[0]), [axis.operands[0] or 0 for axis in axes.of(sort)]
+    dimension = max(others, key=dims.__getitem__, default=None)
+    if dimension is None or dims[dimension] < target.cores:
+        return None
+    # Across a later dimension, a tile takes whole cache lines.
+    least = LANES if dimension > order.axis(sort) % len(dims) and dims[dimension] >= 2 * LANES else 1
+    length = max(min(NEAR_BYTES // 2 * dims[dimension] // sum(map(nbytes, sort.invars)), dims[dimension] // 4), least)
+    return sort.outvars[0], dimension, length
+
+
 def mapped(loop: JaxprEqn, live: set[Var], target: Target) -> tuple[Var, int, int] | None:
     """A result of a loop, the dimension in which it has the loop's problems, and how many of them make a tile."""
     if work.of_equation(loop, target) < target.task or _stays_on_one_thread(loop):
         return None
+    if order.is_by_words(loop):
+        return _rows(loop, target)
     found = []
     for axis, passage in through.passages(loop).items():
         moving = {var: d for var, d in zip(loop.outvars, axis.results, strict=True) if d is not None}
@@ -86,7 +105,7 @@ class _Graph(Graph):
 
     def _axes(self, number: int) -> list[Axis]:
         eqn = self.eqns[number]
-        if _stays_on_one_thread(eqn) or eqn.primitive.name not in CONTROL | INDEXED:
+        if _stays_on_one_thread(eqn) or eqn.primitive.name not in {*CONTROL, *INDEXED, *order.ORDERS}:
             return []
         found = self.passages(number) if eqn.primitive.name in CONTROL else axes.of(eqn)
         is_read = [var in self.readers or var in self.results for var in eqn.outvars]
@@ -117,7 +136,7 @@ def _overwritten(region: regions.Region, owned: Collection[Var]) -> dict[Var, Va
 def lanes(program: Program, target: Target, owned: Collection[Var] = ()) -> Program:
     """The `owned` inputs may be overwritten."""
     tried = set[JaxprEqn]()
-    while loop := next((e for e in program.eqns if e.primitive.name in ("scan", "while") and e not in tried), None):
+    while loop := next((e for e in program.eqns if is_mappable(e) and e not in tried), None):
         tried.add(loop)
         live = {*variables(program.outputs), *(var for eqn in program.eqns for var in variables(eqn.invars))}
         if not (found := mapped(loop, live, target)):

@@ -8,6 +8,7 @@ from jaxgk.loops.expr import DTYPES
 from jaxgk.ops import pairs
 from jaxgk.ops.atoms import size
 from jaxgk.ops.table import CONTROL, PRODUCTS
+from jaxgk.passes.canonical import order
 from jaxgk.passes.canonical.expansions import inline
 from jaxgk.passes.canonical.simplify import simplify
 from jaxgk.passes.context import Context
@@ -25,6 +26,8 @@ def _obstacle(eqn: JaxprEqn, context: Context) -> str | None:
     if name in CONTROL or name == "unfilled" or not any(map(size, eqn.outvars)):
         odd = [atom.aval.dtype for atom in atoms if pairs.part_type(atom.aval.dtype) not in DTYPES]
         return f"has elements of type {odd[0]}" if odd else None
+    if order.is_by_words(eqn):
+        return context.table_refusal(name, "reduce_sum")
     if name == "pure_callback":
         is_plain = all(size(a) and (a.aval.dtype in DTYPES or pairs.is_complex(a.aval.dtype)) for a in atoms)
         return None if is_plain else "passes keys, narrow types or empty arrays"

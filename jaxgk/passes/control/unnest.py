@@ -1,6 +1,7 @@
 """Turns a program's scans, whiles and conds into blocks, in which inner equations read outer variables."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects
 
 from jaxgk import compat
 from jaxgk.graph.barriers import unfilled_p
-from jaxgk.graph.program import Program, bodies, literal, passed_into, producers, trace_cached
+from jaxgk.graph.program import Program, bodies, literal, passed_into, producers, trace, trace_cached
 from jaxgk.loops.expr import I32, U32
 from jaxgk.ops.atoms import Atom, shape, size
+from jaxgk.passes.canonical import order
 from jaxgk.passes.canonical.simplify import Simplifier
 from jaxgk.passes.memory.tile_loops import is_parallel_loop
 from jaxgk.planning.control.blocks import Carry, Choice, Item, Loop
@@ -134,11 +136,14 @@ class _Unnester(Simplifier):
     def add(self, eqn: JaxprEqn, original: JaxprEqn | None = None) -> Sequence[Atom]:
         if not any(map(size, eqn.outvars)):
             return eqn.outvars
+        if function := order.expansion(eqn):
+            piece = trace(functools.partial(function, **eqn.params), (atom.aval for atom in eqn.invars))
+            return self.inline(piece, eqn.invars)
         if eqn.primitive is unfilled_p:
             return [self._unfilled(eqn.outvars[0])]
         if eqn.primitive.name == "pure_callback":
-            self.constants[function := Var(ShapedArray((), U32))] = eqn
-            eqn = eqn.replace(invars=[function, *map(self.moved, eqn.invars)])
+            self.constants[number := Var(ShapedArray((), U32))] = eqn
+            eqn = eqn.replace(invars=[number, *map(self.moved, eqn.invars)])
         opened = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(eqn.primitive.name)
         return opened(eqn) if opened else super().add(eqn)
 

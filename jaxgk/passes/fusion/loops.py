@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgk.graph import origins
 from jaxgk.graph.kernel import Kernel
 from jaxgk.graph.liveness import Buffers
 from jaxgk.graph.program import Program, bodies, carries, needed_for, nested, producers, splice
@@ -71,17 +72,15 @@ class _Planner:
 
     def refusal(self, eqn: JaxprEqn) -> str | None:
         context = self.outside
-        if not context.target.runs_loops:
-            return f"is control flow, which XLA runs on {context.target.name}"
         if context.no_kernels or context.options.has_thresholds:
             return context.no_kernels or "has its body planned by the recompute thresholds"
         if isinstance(opened := self.opened(eqn), str):
             return opened
-        return self._is_better_outside(eqn, opened) if _is_loop(eqn) else "is in no loop"
+        return self._is_better_outside(eqn, opened)
 
     def _problems(self, seeds: Collection[JaxprEqn]) -> set[int]:
         """The numbers of problems that the loops are mapped over."""
-        loops = (eqn for seed in seeds for eqn in self.opened(seed).eqns if bodies(eqn))
+        loops = (eqn for seed in seeds for eqn in self.opened(seed).eqns if lanes.is_mappable(eqn))
         found = (lanes.mapped(loop, set(), self.inside.target) for loop in loops)
         return {shape(var)[dimension] for var, dimension, _ in filter(None, found)}
 
@@ -101,14 +100,13 @@ class _Planner:
         return [eqn in seeds or joins(eqn) for eqn in eqns]
 
 
-def refusal(eqn: JaxprEqn, context: Context) -> str | None:
-    """Why a loop, a branch, or what would be expanded into one, gets no kernel of its own."""
-    return _Planner(context).refusal(eqn)
-
-
 def fuse_loops(program: Program, context: Context) -> Program:
+    if not context.target.runs_loops:
+        return program
     planner = _Planner(context)
     reasons = {eqn: planner.refusal(eqn) for eqn in filter(_is_loop, program.eqns)}
+    refused = {eqn: origins.stamped(eqn, refusal=reason) for eqn, reason in reasons.items() if reason}
+    program = program.with_eqns(refused.get(eqn, eqn) for eqn in program.eqns) if refused else program
     for eqn, reason in reasons.items():
         log.debug("%s %s", eqn.primitive.name, f"goes to XLA, since it {reason}" if reason else "is a kernel")
     seeds = {eqn: None for eqn, reason in reasons.items() if not reason}

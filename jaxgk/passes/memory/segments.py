@@ -135,6 +135,7 @@ def segments(program: Program, context: Context) -> Program:
     readers, results, replaced = users(program.eqns), set(variables(program.outputs)), dict[int, list[JaxprEqn]]()
     graph = functools.cache(lambda: Graph(program, context.target))
     wanted = context.strategy.tile_bytes or context.target.tile_bytes
+    costs = context.target.inside_a_kernel if context.target.runs_loops else context.target
     for forward in (eqn for eqn in program.eqns if eqn.primitive.name == "scan" and not eqn.effects):
         steps, carry = forward.params["length"], _parts(forward)[1]
         by_reader: dict[int, list[Var]] = {}
@@ -147,9 +148,7 @@ def segments(program: Program, context: Context) -> Program:
             continue
         length = _length(steps, steps * math.sqrt(max(sum(map(nbytes, carry)), 1) / total))
         after = steps // length * sum(map(nbytes, carry)) + total * length / steps
-        is_free = total >= context.target.fresh_bytes and work.of_equation(
-            forward, context.target
-        ) < context.target.keeping(total)
+        is_free = total >= costs.fresh_bytes and work.of_equation(forward, costs) < costs.keeping(total)
         if (
             after < 0.75 * total
             and (is_free or context.strategy.recomputes)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph import liveness
 from jaxgk.graph.kernel import Kernel, contents, is_kernel
+from jaxgk.graph.liveness import Temporary
 from jaxgk.graph.program import Program, producers
+from jaxgk.ops.atoms import nbytes, variables
+from jaxgk.ops.table import INDEXED
 from jaxgk.passes.context import Context, Strategy
 from jaxgk.passes.memory.checkpoint import checkpoint
 from jaxgk.passes.memory.in_place import in_place
@@ -30,28 +33,34 @@ def _opened(program: Program) -> Program:
     return program.with_eqns(eqns)
 
 
+def _scratch_of_loops(eqn: JaxprEqn) -> int:
+    return liveness.workspace(eqn) if is_kernel(eqn) and Kernel.of(eqn).holds_loops else 0
+
+
+def _stored(fused: Program, context: Context) -> dict[Var, Temporary]:
+    """The temporaries, and what a kernel is likely to hold in its scratch: the values at its loops and sorts."""
+    program = in_place(fused, context)
+    stored = {span.var: span for span in liveness.temporaries(program)}
+    for position, eqn in enumerate(program.eqns):
+        if scratch := _scratch_of_loops(eqn):
+            made = producers(contents(eqn))
+            ends = (a for e in contents(eqn) if e.primitive.name not in INDEXED for a in (*e.invars, *e.outvars))
+            inner = (var for var in variables(ends) if var in made and var not in eqn.outvars)
+            stored |= {var: Temporary(var, eqn, position, position) for var in inner if nbytes(var) <= scratch}
+    return stored
+
+
 def save_memory(fuse: Callable[[Program], Program], program: Program, context: Context) -> Program:
     """One level of a fused program. Whatever changes is fused again."""
-    wanted = context.strategy.tile_bytes or context.target.tile_bytes
+    enough = context.strategy.tile_bytes or 2 * context.target.tile_bytes
     steps: list[Callable[[Program, Program], Program]] = [
         lambda flat, fused: segments(flat, context),
-        lambda flat, fused: tile(
-            flat, {span.var: span for span in liveness.temporaries(in_place(fused, context))}, context
-        ),
+        lambda flat, fused: tile(flat, _stored(fused, context), context),
         lambda flat, fused: checkpoint(flat, producers(fused.eqns), context),
     ]
     for step in steps:
         held = zip(program.eqns, liveness.own_profile(program), strict=True)
-        if (
-            max(
-                (
-                    total + liveness.workspace(eqn) * (is_kernel(eqn) and Kernel.of(eqn).holds_loops)
-                    for eqn, total in held
-                ),
-                default=0,
-            )
-            <= (1 if context.strategy.tile_bytes else 2) * wanted
-        ):
+        if all(total + _scratch_of_loops(eqn) <= enough for eqn, total in held):
             break
         flat = _opened(program)
         if (changed := step(flat, program)) is not flat:

@@ -1,6 +1,7 @@
 """Gives the two sides of each copy the same memory, unless they hold different values at some time."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
@@ -86,6 +87,10 @@ class _Homes:
         self._ranks = dict.fromkeys(routine.inputs, 1) | dict.fromkeys(routine.outputs, 2)
         for _, copy in sorted(_copies(routine.body), key=lambda entry: (-entry[0], -entry[1].to.nbytes)):
             self._join(*(self.members.setdefault(buffer, [buffer]) for buffer in (copy.to, copy.source)))
+        for plan in (node for node in tree.nodes(routine.body) if isinstance(node, Plan)):
+            for pair in itertools.product(plan.body.outputs, tree.reads(plan)):
+                if pair[0][1:] == pair[1][1:] and pair[0].nbytes > target.cache_bytes:  # which saves a whole array
+                    self._join(*(self.members.setdefault(buffer, [buffer]) for buffer in pair))
 
     def _join(self, first: list[Buffer], second: list[Buffer]) -> None:
         outer = sorted((buffer for buffer in (*first, *second) if buffer in self._ranks), key=self._ranks.__getitem__)

@@ -18,7 +18,7 @@ from jaxgk.loops.plan import Merge, Plan, Product, Sweep
 from jaxgk.loops.statement import Statement
 from jaxgk.loops.tree import Allocate, Branch, Copy, HostCall, Node, Repeat, Routine, Serial
 from jaxgk.ops import accumulations
-from jaxgk.ops.atoms import size, variables
+from jaxgk.ops.atoms import shape, size, variables
 from jaxgk.ops.table import ACCUMULATIONS, INDEXED, PRODUCTS, VIEWS
 from jaxgk.planning import cost, materialize, matmul, partition, sweeps
 from jaxgk.planning.control import blocks, homes, layout, straight
@@ -178,6 +178,9 @@ class _Statements:
     def _of_equation(self, eqn: JaxprEqn) -> Iterator[_Step]:
         if eqn.primitive.name == "unfilled":
             yield _Step([Allocate(self.definer.buffer(eqn.outvars[0]))])
+        elif eqn.primitive.name == "sort_words":
+            (*_, length), source, result = shape(eqn.invars[0]), *map(self.definer.buffer, (*eqn.invars, *eqn.outvars))
+            yield _Step([Copy(result, source), tree.Sort(result, result.size // length, length, length)], [source])
         elif eqn.primitive.name == "pure_callback":
             function, *operands = map(self.definer.buffer, eqn.invars)
             yield _Step([HostCall(function, tuple(operands), tuple(map(self.definer.buffer, eqn.outvars)))])

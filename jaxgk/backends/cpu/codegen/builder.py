@@ -71,7 +71,7 @@ def sequence(values: Sequence[int], dtype: np.dtype = I32) -> Value:
 class Builder:
     def __init__(self, host: Host) -> None:
         self.has_avx512, self.is_x86 = host.has("avx512dq"), host.is_x86
-        self.declarations: set[str] = set()
+        self.declarations: set[str] = set()  # and the definitions of what it calls
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -190,6 +190,9 @@ class Builder:
 
     def store(self, pointer: str, value: Value) -> None:
         self.do(f"store {value}, ptr {pointer}, align {value.dtype.itemsize}")
+
+    def copy(self, to: str, source: str, nbytes: int) -> None:
+        self.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {nbytes}, i1 0)")
 
     def _begin(self, branch: str, block: str) -> None:
         self.do(f"br {branch}\n{block}:")

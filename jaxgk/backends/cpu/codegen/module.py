@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from jaxgk.backends.cpu.codegen import arithmetic, loops, multiply, rows
+from jaxgk.backends.cpu.codegen import arithmetic, loops, multiply, rows, sort
 from jaxgk.backends.cpu.codegen.builder import Value, constant
 from jaxgk.backends.cpu.codegen.task import Task
 from jaxgk.backends.cpu.host import Host
@@ -91,7 +92,8 @@ class _Walker:
                 )
                 _Walker(self.module, task, own, None)._steps(phase, *task.share(phase.trips))
             else:
-                (rows.write if isinstance(phase, Parallel) else multiply.write)(task, phase)
+                writers: dict[type, Any] = {Parallel: rows, MatrixTiles: multiply, tree.SortPhase: sort}
+                writers[type(phase)].write(task, phase)
 
         function, table = self.module.function(arguments, write, bool(own)), self.task.table(arguments)
         count, is_capped = tasks(phase, self.task.host), constant(bool(getattr(phase, "owner", None)), BOOL)
@@ -107,8 +109,7 @@ class _Walker:
                 case Block(stage):
                     loops.emit(self.task.scope, stage, vectorize.choose(stage, self.task.host, frozenset()), {})
                 case Copy(to, source):
-                    places = f"ptr {self.task.pointer(to)}, ptr {self.task.pointer(source)}"
-                    self.b.do(f"call void @llvm.memcpy.p0.p0.i64({places}, i64 {to.nbytes}, i1 0)")
+                    self.b.copy(self.task.pointer(to), self.task.pointer(source), to.nbytes)
                 case Swap(to, source):
                     self.task.swap(to, source)
                 case Serial(tasks=0):
@@ -119,7 +120,7 @@ class _Walker:
                     self._branch(node)
                 case tree.HostCall():
                     self._host_call(node)
-                case Serial() | Parallel() | MatrixTiles():
+                case Serial() | Parallel() | MatrixTiles() | tree.SortPhase():
                     self._phase(node)
 
 

@@ -5,6 +5,8 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 
+from jaxgk.backends.cpu import host
+from jaxgk.backends.cpu.schedule import sorting
 from jaxgk.loops import index as ix
 from jaxgk.loops import stages, tree
 from jaxgk.loops.expr import I64, Expr, convert, identity, neutral
@@ -158,6 +160,8 @@ def _with_loops(body: list[Node], is_alone: bool = False) -> list[Node]:
     for node in body:
         if isinstance(node, Plan):
             nodes += routine(node).body
+        elif isinstance(node, tree.Sort):
+            nodes += sorting.phases(node, host.current(), is_alone)
         elif isinstance(node, Copy) and node.to.nbytes > cpu().cache_bytes // 2 and not is_alone:
             nodes.append(_fill(node.to, node.to.size, node.source))
         else:
