@@ -23,6 +23,8 @@ from jax.extend import core
 Closed = Any
 INTERPRETER_EFFECTS = frozenset({callback._OrderedIOEffect, callback._IOEffect})  # of Pallas's TPU interpreter
 BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)  # before, XLA on CPU merged equations through them
+DIGAMMA_OF_ZERO_IS_INFINITE = jax.__version_info__ >= (0, 11, 2)
+DropVar = private_core.DropVar  # a result that nothing reads
 physical_aval = private_core.physical_aval  # of an extended type
 CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"})
 
@@ -236,7 +238,7 @@ class _Spy:
     def avals_in(self) -> Sequence[Any]:
         caller = sys._getframe(1)
         if caller.f_code is _LOWERED:
-            raise _Found(functools.partial(caller.f_locals["fun"], **caller.f_locals["params"]))
+            raise _Found(functools.partial(caller.f_locals["fun"], **caller.f_locals["params"]), self._avals_in)
         return self._avals_in
 
 
@@ -248,13 +250,19 @@ def _rule(primitive: core.Primitive, platform: str | None) -> Any:
     return entry and entry.rule
 
 
+def _called_on(function: Callable[..., Any], avals: Sequence[Any], *operands: Any, **_: Any) -> Any:
+    """Some rules take keys, and others their words."""
+    pairs = zip(operands, avals, strict=True)
+    return function(*(x if x.dtype == aval.dtype else jax.random.key_data(x) for x, aval in pairs))
+
+
 def lowering_function(eqn: core.JaxprEqn, platform: str | None) -> Callable[..., Any] | None:
     """The function of its operands that an equation is lowered through. Its rule must do nothing else."""
     spy = _Spy(*([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars)))
     try:
         _rule(eqn.primitive, platform)(spy, *[None] * len(eqn.invars), **eqn.params)
     except _Found as found:
-        return lambda *operands, function=found.args[0], **_: function(*operands)
+        return functools.partial(_called_on, *found.args)
     except AttributeError:  # it wants more of its context, and so writes HLO itself
         return None
     return None

@@ -15,7 +15,7 @@ VALUES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e30, -1e30, np.inf, -np.inf, np
 X, Y = np.array(list(itertools.product(VALUES, repeat=2)), np.float32).T
 ROWS = np.array(list(itertools.product([0.0, -0.0, -1.0, 2.0, np.inf, -np.inf, np.nan], repeat=3)), np.float32)
 UNARY = "abs neg sign floor ceil round sqrt rsqrt cbrt square exp exp2 expm1 log log1p logistic tanh erf erfc erf_inv"
-UNARY += " sin cos tan asin acos atan sinh cosh asinh acosh atanh reciprocal"
+UNARY += " sin cos tan asin acos atan sinh cosh asinh acosh atanh reciprocal lgamma digamma"
 
 
 def kinds(tree):

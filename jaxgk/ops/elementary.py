@@ -5,13 +5,14 @@ Coefficients are derived here from each function's series, so that one expansion
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxgk.loops.expr import F32, Expr, apply, bitcast, const, convert, fma, rewrite, select
+from jaxgk.loops.expr import F32, Expr, apply, bitcast, const, convert, fma, select
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068001")
@@ -38,21 +39,21 @@ def _coefficients(name: str, dtype: np.dtype) -> list[float]:
     return list(Chebyshev.interpolate(Polynomial(taylor), single - 1, interval).convert(kind=Polynomial).coef)
 
 
-def _horner(x: Expr, coefficients: list[float]) -> Expr:
+def horner(x: Expr, coefficients: list[float]) -> Expr:
     return functools.reduce(lambda total, c: fma(total, x, c), coefficients[-2::-1], const(coefficients[-1], x.dtype))
 
 
 def _series(name: str, x: Expr) -> Expr:
-    return _horner(x, _coefficients(name, x.dtype))
+    return horner(x, _coefficients(name, x.dtype))
 
 
-def _pieces(value: Fraction, dtype: np.dtype, count: int) -> list[float]:
-    """Floats of decreasing size whose sum is `value` to `count` times the precision of one."""
-    pieces = []
+def pieces(exact: Fraction | Decimal, dtype: np.dtype, count: int) -> list[float]:
+    """Floats of decreasing size whose sum is `exact` to `count` times the precision of one."""
+    rest, found = Fraction(exact), []
     for _ in range(count):
-        pieces.append(float(dtype.type(float(value))))
-        value -= Fraction(pieces[-1])
-    return pieces
+        found.append(float(dtype.type(float(rest))))
+        rest -= Fraction(found[-1])
+    return found
 
 
 def _bits(x: Expr) -> Expr:
@@ -66,9 +67,9 @@ def _nearest_whole(x: Expr, scale: float) -> tuple[Expr, Expr]:
     return shifted - magic, _bits(shifted) - _bits(magic)
 
 
-def _reduce(x: Expr, count: Expr, period: Fraction, pieces: int) -> Expr:
+def _reduce(x: Expr, count: Expr, period: Fraction, parts: int) -> Expr:
     """`x - count * period`, without the cancellation."""
-    return functools.reduce(lambda rest, piece: fma(count, -piece, rest), _pieces(period, x.dtype, pieces), x)
+    return functools.reduce(lambda rest, piece: fma(count, -piece, rest), pieces(period, x.dtype, parts), x)
 
 
 def _clip(x: Expr, low: float, high: float) -> Expr:
@@ -138,27 +139,27 @@ def _at_log_limits(x: Expr, value: Expr) -> Expr:
     return select((x > 0) & (x < np.inf), value, special)
 
 
-def _log(x: Expr, correction: Expr | None = None) -> Expr:
+def log(x: Expr, correction: Expr | None = None) -> Expr:
     f, e = split(x)
     s = f / (f + 2)
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f, which keeps the leading term exact.
     small = s * fma(s * s, _series("log", s * s), -f)
-    high, low = _pieces(LN2, x.dtype, 2)
+    high, low = pieces(LN2, x.dtype, 2)
     small = fma(e, low, small if correction is None else small + correction)
     return _at_log_limits(x, fma(e, high, f + small))
 
 
 def _log2(x: Expr) -> Expr:
     f, e = split(x)
-    return _at_log_limits(x, fma(_log(f + 1), 1 / math.log(2), e))
+    return _at_log_limits(x, fma(log(f + 1), 1 / math.log(2), e))
 
 
 def _log1p(x: Expr) -> Expr:
     total = x + 1
-    return select(x.eq(0), x, _log(total, (x - (total - 1)) / total))
+    return select(x.eq(0), x, log(total, (x - (total - 1)) / total))
 
 
-def _exact_product(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
+def exact_product(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
     product = a * b
     return product, fma(a, b, -product)
 
@@ -174,23 +175,22 @@ def _long_log(x: Expr) -> tuple[Expr, Expr]:
     denominator, denominator_low = _exact_sum(const(2, x.dtype), f)
     s = f / denominator
     s_low = fma(-s, denominator_low, fma(-s, denominator, f)) / denominator
-    square, square_low = _exact_product(s, s)
-    cube, cube_low = _exact_product(square, s)
-    third, third_low = _pieces(Fraction(2, 3), x.dtype, 2)
-    cubic, cubic_low = _exact_product(cube, third)
+    square, square_low = exact_product(s, s)
+    cube, cube_low = exact_product(square, s)
+    third, third_low = pieces(Fraction(2, 3), x.dtype, 2)
+    cubic, cubic_low = exact_product(cube, third)
     low = fma(cube, fma(square, _series("log_tail", square), third_low), cubic_low)
     low = fma(fma(square_low, s, cube_low), third, fma(s_low * 2, square + 1, low))
-    ln2, ln2_low = _pieces(LN2, x.dtype, 2)
-    scaled, scaled_low = _exact_product(e, ln2)
+    ln2, ln2_low = pieces(LN2, x.dtype, 2)
+    scaled, scaled_low = exact_product(e, ln2)
     mantissa, mantissa_low = _exact_sum(s * 2, cubic)
     total, total_low = _exact_sum(scaled, mantissa)
     return _exact_sum(total, fma(e, ln2_low, low + mantissa_low + scaled_low + total_low))
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
-    log, log_low = _long_log(abs(x))
-    log = _at_log_limits(abs(x), log)
-    power, power_low = _exact_product(y, log)
+    log_high, log_low = _long_log(abs(x))
+    power, power_low = exact_product(y, _at_log_limits(abs(x), log_high))
     size = _exp(power, select(abs(power) < _exp_limit(x), fma(y, log_low, power_low), 0))
     size = select(abs(x).eq(1) & y.eq(y), 1, size)
     whole = apply("floor", y).eq(y)
@@ -211,7 +211,7 @@ def _sine(name: str, x: Expr) -> Expr:
 
 def _unless_huge(name: str, x: Expr, value: Expr) -> Expr:
     """Huge angles need hundreds of bits of π, and are rare enough to go to the C library one by one."""
-    return apply("libm_where", abs(x) > (2.0**15 if x.dtype == F32 else 2.0**30), x, value, attr=name)
+    return apply("rarely", abs(x) > (2.0**15 if x.dtype == F32 else 2.0**30), x, value, attr=name)
 
 
 def _tan(x: Expr) -> Expr:
@@ -232,7 +232,7 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     angle, eighths = fma(t * t * t, _series("atan", t * t), t), convert(is_far, x.dtype)
     angle, eighths = select(is_steep ^ is_left, -angle, angle), select(is_steep, 2 - eighths, eighths)
     eighths = select(is_left, 4 - eighths, eighths)
-    high, low = _pieces(PI / 4, x.dtype, 2)
+    high, low = pieces(PI / 4, x.dtype, 2)
     return apply("copysign", fma(eighths, high, fma(eighths, low, angle)), y)
 
 
@@ -281,7 +281,7 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     rest = fma(-count, abs(b), abs(a))
     value = apply("copysign", select(rest < 0, rest + abs(b), rest), a)
     is_plain = (count < 2.0 ** np.finfo(a.dtype).nmant) & (abs(b) < np.inf)
-    return apply("libm_where", ~is_plain, a, b, value, attr="fmod")
+    return apply("rarely", ~is_plain, a, b, value, attr="fmod")
 
 
 @functools.cache
@@ -299,9 +299,9 @@ def _erfc(x: Expr) -> Expr:
     if x.dtype != F32:
         return apply("libm", x, attr="erfc")
     size = apply("min", abs(x), 10.5)
-    square, square_low = _exact_product(size, size)
+    square, square_low = exact_product(size, size)
     decay = _exp(-square, -square_low)
-    tail = fma(_horner((size - 2) / (size + 2), _erfc_factor()), decay, decay) / fma(size, 2, 1)
+    tail = fma(horner((size - 2) / (size + 2), _erfc_factor()), decay, decay) / fma(size, 2, 1)
     return select(size < 0.5, fma(-x, _series("erf", x * x), 1), select(x < 0, 2 - tail, tail))
 
 
@@ -320,7 +320,7 @@ def _erf_tail(dtype: np.dtype) -> tuple[float, list[float]]:
 def _erf(x: Expr) -> Expr:
     end, tail = _erf_tail(x.dtype)
     size = apply("min", abs(x), end)
-    far = 1 - _exp(fma(-size, size, _horner((size - (end + 1) / 2) * (2 / (end - 1)), tail)))
+    far = 1 - _exp(fma(-size, size, horner((size - (end + 1) / 2) * (2 / (end - 1)), tail)))
     return select(size < 1, x * _series("erf", x * x), apply("copysign", far, x))
 
 
@@ -345,7 +345,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "exp2": _exp2,
     "expm1": _expm1,
-    "log": _log,
+    "log": log,
     "log2": _log2,
     "log1p": _log1p,
     "tanh": _tanh,
@@ -369,8 +369,3 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     **{f"threefry{word}": functools.partial(_threefry, word) for word in (0, 1)},
     "rsqrt": lambda x: 1 / apply("sqrt", x),
 }
-
-
-def expand(roots: Iterable[Expr]) -> list[Expr]:
-    """The same expressions with every elementary function written out."""
-    return rewrite(roots, lambda node: EXPANSIONS[node.op](*node.args) if node.op in EXPANSIONS else node)

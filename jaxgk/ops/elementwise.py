@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgk import compat
 from jaxgk.loops.expr import COMPARISONS, F64, HALVES, Expr, apply, bitcast, combine, const, convert, fma, select
-from jaxgk.ops.elementary import EXPANSIONS
+from jaxgk.ops.functions import EXPANSIONS
 
 # Rare enough to be called in the C library, one element at a time.
 LIBM = ("cbrt", "nextafter")
@@ -113,6 +114,7 @@ _WITHOUT_PARAMS: dict[str, Callable[..., Expr]] = {
     "fmuladd": fma,
     "polynomial": _polynomial,
     "pow": _pow,
+    "digamma": lambda x: apply("digamma", x if compat.DIGAMMA_OF_ZERO_IS_INFINITE else select(x.eq(0), np.nan, x)),
     "sign": _sign,
     "select_n": _select_n,
     "square": lambda x: x * x,
@@ -128,7 +130,7 @@ _WITH_PARAMS: dict[str, Callable[..., Expr]] = {
 }
 ELEMENTWISE = frozenset(_WITHOUT_PARAMS | _WITH_PARAMS)
 # Elementwise too, but left to XLA.
-WITHOUT_EXPRESSION = frozenset({"reduce_precision", "erf_inv", "lgamma", "digamma"})
+WITHOUT_EXPRESSION = frozenset({"reduce_precision", "erf_inv"})
 _WITHIN_ONE_ULP = frozenset({"exp", "log", "log1p", "sqrt"})
 _NEVER_ROUND = frozenset(
     {"neg", "abs", "max", "min", "clamp", "sign", "select_n", "floor", "ceil", "round", "convert_element_type"}

@@ -73,7 +73,17 @@ _HAVING = {
     },
     Trait.CALLED_BY_XLA: {
         *("cholesky", "lu", "triangular_solve", "eig", "eigh", "svd", "geqrf", "householder_product", "schur"),
-        *("fft", "sort", "top_k", "ffi_call", "pure_callback", "conv_general_dilated"),
+        *(
+            "qr",
+            "ormqr",
+            "tridiagonal_solve",
+            "fft",
+            "sort",
+            "top_k",
+            "ffi_call",
+            "pure_callback",
+            "conv_general_dilated",
+        ),
     },
     Trait.PLUMBING: {"after", "unfilled", "clear"},
 }

@@ -20,7 +20,7 @@ OPERATIONS = {
     **dict.fromkeys(("exp", "exp2", "rsqrt"), 16),
     **dict.fromkeys(("log", "log2", "tanh", "logistic", "sin", "cos"), 28),
     **dict.fromkeys(("expm1", "log1p", "erf", "erfc", "tan", "atan", "atan2", "sinh", "cosh"), 45),
-    **dict.fromkeys(("asin", "acos", "asinh", "acosh", "atanh", "threefry0", "threefry1"), 60),
+    **dict.fromkeys(("asin", "acos", "asinh", "acosh", "atanh", "threefry0", "threefry1", "lgamma", "digamma"), 60),
     "fmod": 20,
     "pow": 100,
     "libm": 800,

@@ -18,7 +18,9 @@ GPU_LONG_ROW = 1024
 ASCEND_CORES = 32
 USER_DEFINED = "user-defined"  # stands in the tables for every primitive given to `jaxgk.register`
 
+_ONLY_ON_CPU = {"lgamma", "digamma"}
 _NOT_ON_TPU = {
+    *_ONLY_ON_CPU,
     *("sin", "cos", "asin", "acos", "atan", "atan2", "asinh", "acosh", "erf", "expm1", "floor", "rem", "ne", "lt"),
     *("le", "gt", "ge", "is_finite", "and", "or", "not", "select_n", "sign", "slice"),
     *(REDUCTIONS.keys() - {"reduce_sum", "dot_general"}),
@@ -94,7 +96,7 @@ _CPU = Target(
 )
 _GPU = Target(
     name="gpu",
-    levels=_LEVELS,
+    levels={name: level for name, level in _LEVELS.items() if name not in _ONLY_ON_CPU},
     splits=_splits_on_gpu,
     merge=Merge.ATOMIC,
     local_bytes=20 * KIB,

@@ -3,6 +3,7 @@ import math
 import chex
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from jax import lax
@@ -56,3 +57,17 @@ def test_binary(name, dtype):
     b = np.concatenate([arguments(dtype, 1), to_the_limit, grid[1].ravel()]).astype(dtype)
     with jax.enable_x64(True):
         assert_within_4_ulp(run_kernels(getattr(jnp, name), a, b), getattr(np, name)(a.astype(np.longdouble), b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["lgamma", "digamma"])
+def test_gamma_functions(name, dtype):
+    """They have zeros at negative arguments, where the error is held against 1."""
+    x = np.concatenate([arguments(dtype)[:1500], np.linspace(0.01, 4, 1500, dtype=dtype)])
+    x = x[np.isfinite(x) & ((x > 0) | (x != x.round()))]
+    with jax.enable_x64(True), mpmath.workdps(30):
+        got = np.asarray(run_kernels(getattr(lax, name), x))
+        function = mpmath.digamma if name == "digamma" else lambda v: mpmath.loggamma(v).real
+        exact = np.array([str(function(float(v))) for v in x], np.longdouble)
+    assert_within_4_ulp(got[x > 0], exact[x > 0])
+    assert (abs(got - exact) <= 8 * np.finfo(dtype).eps * np.maximum(abs(exact), 1))[x < 0].all()

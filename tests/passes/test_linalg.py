@@ -27,6 +27,8 @@ ROUTINES = {
     "cholesky": lambda xp, a: xp.linalg.cholesky(a),
     "inverse": lambda xp, a: xp.linalg.inv(a[..., ::-1]),
     "solve": lambda xp, a: xp.linalg.solve(a[..., ::-1], xp.ones_like(a[..., :1])),
+    "qr": lambda xp, a: xp.concatenate(xp.linalg.qr(a[..., :0:-1]), -2),
+    "eigenvalues": lambda xp, a: xp.linalg.eigvalsh(a - a[::-1]),
     "log_determinant": lambda xp, a: xp.linalg.slogdet(a[..., ::-1])[1],
 }
 
@@ -72,3 +74,46 @@ def test_singular_and_nan_matrices_give_no_finite_inverse():
         return jnp.isfinite(jnp.linalg.inv(a)).all((1, 2)), jnp.linalg.slogdet(a)[1]
 
     np.testing.assert_array_equal(kinds(without_lapack(function, a)), kinds(jax.jit(function)(a)))
+
+
+@pytest.mark.parametrize("side", [1, 2, 5, 18])
+def test_eigenvalues_at_the_edges(side):
+    a = matrices(6, side, 10)
+    a[1], a[2], a[3], a[4] = 0, a[2] * 1e30, a[3] * 1e-30, np.ones((side, side))
+    expected = np.linalg.eigvalsh(a.astype(float))
+    a[5, 0, 0] = expected[5] = np.nan
+    scale = np.array([1, 1, 1e30, 1e-30, 1, 1])[:, None]
+    np.testing.assert_allclose(without_lapack(jnp.linalg.eigvalsh, a) / scale, expected / scale, atol=3e-5)
+
+
+def test_eigenvectors_stay_with_lapack():
+    assert "lapack" in jaxgk.optimize(jnp.linalg.eigh, backend="kernels").lower(matrices(70, 3, 9)).as_text()
+
+
+@pytest.mark.parametrize("shape", [(2, 50, 3), (2, 3, 6)])
+def test_qr_of_huge_and_of_triangular_matrices(shape):
+    a = np.random.default_rng(0).standard_normal(shape, np.float32)
+    a[0], a[1] = a[0] * 1e25, np.triu(a[1])
+    for got, expected in zip(without_lapack(jnp.linalg.qr, a), np.linalg.qr(a.astype(float)), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_reflections_applied_to_another_matrix(left, transpose):
+    def function(a, c):
+        reflectors, taus = jnp.linalg.qr(a, "raw")
+        return lax.linalg.ormqr(reflectors.mT, taus, c, left=left, transpose=transpose)
+
+    a, c = matrices(2, 5, 3, "complex64")[..., :3], matrices(2, 5, 9, "complex64")[..., ::-1]
+    np.testing.assert_allclose(without_lapack(function, a, c), jax.jit(function)(a, c), atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 2, 40])
+def test_tridiagonal_solve_pivots(length):
+    below, diagonal, above, b = np.random.default_rng(0).standard_normal((4, 20, length), np.float32)
+    diagonal[0, 0] = below[1] = diagonal[1] = 0
+    args = below, diagonal, above, np.stack([b, -b], -1)
+    with jax.enable_x64():
+        expected = lax.linalg.tridiagonal_solve(*(x.astype(float) for x in args))
+    np.testing.assert_allclose(without_lapack(lax.linalg.tridiagonal_solve, *args), expected, rtol=2e-3, atol=1e-4)

@@ -27,7 +27,7 @@ def device_refusal() -> str | None:
 
 def refusal(sweep: Sweep, options: Options) -> str | None:
     for node in (node for statement in sweep.statements for node in statement.nodes):
-        if (name := node.attr if node.op == "libm" else node.op) in ("nextafter", "fmod"):
+        if (name := node.attr if node.op == "libm" else node.op) in ("nextafter", "fmod", "lgamma", "digamma"):
             return f"uses {name}, which Mosaic GPU lacks"
     return blocks.refusal(sweep, options.deterministic)
 

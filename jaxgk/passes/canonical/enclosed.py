@@ -10,14 +10,17 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgk import compat
 from jaxgk.graph.barriers import unfilled
 from jaxgk.loops.expr import identity
 from jaxgk.ops import pairs, rules
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS, domain, updates_of
 from jaxgk.ops.atoms import size
-from jaxgk.passes.canonical import linalg, order
+from jaxgk.passes.canonical import folds, linalg, order, sampling
+from jaxgk.passes.canonical.steps import mapped
 
 _PASSING = ("optimization_barrier", "random_clone", "after")
+_ITERATED = ("igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta", "random_gamma_grad")
 
 
 def _filled(aval: Any, value: Any, *_: Any, **__: Any) -> Any:
@@ -61,6 +64,20 @@ def _keeps_every_bit(eqn: JaxprEqn) -> bool:
     return eqn.params["exponent_bits"] >= info.nexp and eqn.params["mantissa_bits"] >= info.nmant
 
 
+def _element_by_element(function: Callable[..., Any], *operands: Any, **_: Any) -> Any:
+    """JAX iterates a whole array until its slowest element is done."""
+    arrays = jnp.broadcast_arrays(*operands)
+    return mapped(function, 1)(*(x.ravel() for x in arrays)).reshape(arrays[0].shape)
+
+
+def _as_a_loop(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    if eqn.primitive.name in _ITERATED and (function := compat.lowering_function(eqn, None)):
+        return functools.partial(_element_by_element, function)
+    if eqn.primitive.name in ("random_gamma", "random_poisson"):
+        return sampling.on_words(eqn)
+    return linalg.expansion(eqn) or folds.expansion(eqn)
+
+
 def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
     name = eqn.primitive.name
     if not any(map(size, eqn.outvars)) or eqn.effects:
@@ -81,8 +98,8 @@ def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
         return functools.partial(_piece_by_piece, eqn.outvars[0].aval)
     if name in ARG_REDUCTIONS and domain(eqn).terms < 2**31:
         return functools.partial(_first_best, name)
-    return linalg.expansion(eqn)
+    return _as_a_loop(eqn)
 
 
 def becomes_a_loop(eqn: JaxprEqn) -> bool:
-    return bool(any(map(size, eqn.outvars)) and (linalg.expansion(eqn) or order.is_by_words(eqn)))
+    return bool(any(map(size, eqn.outvars)) and (_as_a_loop(eqn) or order.is_by_words(eqn)))

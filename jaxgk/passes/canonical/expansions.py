@@ -74,7 +74,7 @@ class _Expander(Inliner):
         if self.context.is_enclosed and (name == "remat2" or (name == "cond" and isinstance(eqn.invars[0], Literal))):
             body = bodies(eqn)[int(eqn.invars[0].val) if name == "cond" else 0]
             return self.inline(body, eqn.invars[name == "cond" :], eqn, has_lines=True)
-        meaning = _expansion(eqn, self.context)
+        meaning = _expansion(eqn.replace(outvars=original.outvars), self.context)  # those say which are unread
         if meaning is None:
             return super().add(eqn, eqn)
         with eqn.ctx.manager:

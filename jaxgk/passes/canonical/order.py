@@ -16,6 +16,7 @@ from jaxgk.loops.expr import DTYPES, I32, I64, held_as
 from jaxgk.loops.index import LANES
 from jaxgk.ops import pairs
 from jaxgk.ops.atoms import shape, size
+from jaxgk.passes.canonical.steps import mapped
 
 ORDERS = ("sort", "top_k")
 
@@ -119,7 +120,7 @@ def _values(x: Any) -> Any:
     if held.kind != "f":
         return ordered
     is_lossy = (_rising(key) != _signed(x.astype(held))).any()
-    restored = functools.reduce(lambda function, _: jax.vmap(function), x.shape[1:], _restored)
+    restored = mapped(_restored, x.ndim - 1)
     return lax.cond(is_lossy, restored, lambda _, ordered: ordered, x, ordered)
 
 

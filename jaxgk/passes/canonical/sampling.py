@@ -23,14 +23,14 @@ def _counters(*, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
 
 
 def on_words(eqn: JaxprEqn) -> Callable[..., Any] | None:
-    """The function that JAX lowers an equation through, which takes and gives the words of keys."""
+    """The function that JAX lowers an equation through, which gives the words of keys."""
     types = [atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)]
     lowering = compat.lowering_function(eqn, None) if any(map(pairs.is_key, types)) else None
     if lowering is None:
         return None
 
     def function(*operands: Any, **_: Any) -> list[Any]:
-        results = lowering(*(jax.random.key_data(x) if pairs.is_key(x.dtype) else x for x in operands))
+        results = lowering(*operands)
         wrapped = zip(jax.tree.leaves(results), types[len(operands) :], strict=True)
         return [pairs.key_of(x) if pairs.is_key(dtype) else x for x, dtype in wrapped]
 

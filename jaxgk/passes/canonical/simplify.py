@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxgk import compat
 from jaxgk.graph.inline import Inliner, is_identity
 from jaxgk.graph.program import Program, fingerprint, producers, splice_call, trace_cached, users
 from jaxgk.loops.expr import DTYPES
@@ -212,6 +213,13 @@ def _without_transposed_products(program: Program) -> Program:
     return program.with_eqns(map(changed, program.eqns))
 
 
+def _without_unread_vectors(eqn: JaxprEqn, live: set[Var]) -> JaxprEqn:
+    if eqn.primitive.name != "eigh" or eqn.outvars[0] in live:
+        return eqn
+    return eqn.replace(outvars=[compat.DropVar(eqn.outvars[0].aval), eqn.outvars[1]])
+
+
 def simplify(program: Program, context: Context) -> Program:
     has_windows = context.target.indexes_freely and not (context.no_kernels or context.table_refusal("windows"))
-    return _without_transposed_products(_scatter_into_addend(Simplifier(has_windows).flattened(program))).pruned()
+    program = _without_transposed_products(_scatter_into_addend(Simplifier(has_windows).flattened(program)))
+    return program.pruned(_without_unread_vectors)

@@ -21,9 +21,13 @@ _POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window
 Ints = Any  # a sequence, or an array
 
 
-def _padded(x: jax.Array, how: str, padding: Sequence[Ints], dilation: Ints) -> jax.Array:
+def _filled_out(x: jax.Array, fill: Any, padding: Sequence[Ints], dilation: Ints) -> jax.Array:
     config = [(low, high, step - 1) for (low, high), step in zip(padding, dilation, strict=True)]
-    return lax.pad(x, x.dtype.type(identity(how, x.dtype).constant), config) if np.any(config) else x
+    return lax.pad(x, fill, config) if np.any(config) else x
+
+
+def _padded(x: jax.Array, how: str, padding: Sequence[Ints], dilation: Ints) -> jax.Array:
+    return _filled_out(x, x.dtype.type(identity(how, x.dtype).constant), padding, dilation)
 
 
 def _taps(x: jax.Array, window: Ints, dilation: Ints, strides: Ints, counts: Ints) -> jax.Array:
@@ -36,9 +40,15 @@ def _taps(x: jax.Array, window: Ints, dilation: Ints, strides: Ints, counts: Int
     return windows(x, slides, *(tuple(map(int, numbers)) for numbers in ([0] * x.ndim, strides, counts)))
 
 
+def places_in_windows(x: jax.Array, fill: Any, counts: Ints, **params: Any) -> jax.Array:
+    """The taps of a `reduce_window` with these parameters."""
+    padded = _filled_out(x, fill, params["padding"], params["base_dilation"])
+    return _taps(padded, params["window_dimensions"], params["window_dilation"], params["window_strides"], counts)
+
+
 def _pool(how: str, counts: Ints, x: jax.Array, **params: Any) -> jax.Array:
-    wide = _padded(x.astype(held_as(x.dtype)), how, params["padding"], params["base_dilation"])
-    taps = _taps(wide, params["window_dimensions"], params["window_dilation"], params["window_strides"], counts)
+    wide = x.astype(held_as(x.dtype))
+    taps = places_in_windows(wide, wide.dtype.type(identity(how, wide.dtype).constant), counts, **params)
     return REDUCERS[how](taps, range(taps.ndim - x.ndim)).astype(x.dtype)
 
 

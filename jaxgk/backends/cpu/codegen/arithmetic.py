@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
-from jaxgk.loops.expr import BF16, BOOL, F16, F32, I32, Expr
+from jaxgk.loops.expr import BF16, BOOL, F16, F32, I32, Expr, walk
+from jaxgk.ops import functions
 
 U8, U16 = np.dtype("u1"), np.dtype("u2")
 # For floats, signed integers and unsigned ones.
@@ -142,12 +143,24 @@ def to_memory(b: Builder, x: Value, dtype: np.dtype, is_rounded: bool = True) ->
     return convert(b, x, memory_type(dtype))
 
 
-def _libm(b: Builder, name: str, args: list[Value]) -> Value:
-    """Calls the C library for each lane."""
+def _function(b: Builder, name: str, dtype: np.dtype, count: int) -> str:
+    """The name of a function of scalars, from the C library or else written here."""
+    element, symbol = constant(0, dtype).type, name + "f" * (dtype == F32)
+    if name not in functions.RARE_PATHS:
+        b.declarations.add(f"declare {element} @{symbol}({', '.join([element] * count)})")
+        return symbol
+    own, values = Builder(b.host), {(x := Expr.make("argument", dtype)): Value("%x", dtype)}
+    for node in walk(functions.expand([functions.RARE_PATHS[name](x)])):
+        values[node] = values.get(node) or emit(own, node, [values[arg] for arg in node.args])
+    text = own.text(f"define internal {element} @rare.{symbol}({element} %x) #0", str(values[node]))
+    b.declarations.update([*own.declarations, text])
+    return f"rare.{symbol}"
+
+
+def _by_lane(b: Builder, name: str, args: list[Value]) -> Value:
     args = b.alike(*args)
     dtype, lanes, element = args[0].dtype, args[0].lanes, args[0]._replace(lanes=0).type
-    name += "f" if dtype == F32 else ""
-    b.declarations.add(f"declare {element} @{name}({', '.join([element] * len(args))})")
+    name = _function(b, name, dtype, len(args))
 
     def call(scalars: list[Value]) -> Value:
         # Without `nobuiltin`, LLVM would evaluate some calls itself, to other bits than the rest.
@@ -164,12 +177,12 @@ def _libm(b: Builder, name: str, args: list[Value]) -> Value:
     return b.load(arrays[0], dtype, lanes)
 
 
-def _libm_where(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
+def _rarely(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
     *args, otherwise = rest
     otherwise = b.alike(otherwise, condition, *args)[0]
     result = b.variable(otherwise)
     with b.when(b.any(condition), is_rare=True):
-        b.set(result, b.select(condition, _libm(b, name, args), otherwise))
+        b.set(result, b.select(condition, _by_lane(b, name, args), otherwise))
     return b.take(result)
 
 
@@ -208,9 +221,9 @@ def emit(b: Builder, node: Expr, args: list[Value]) -> Value:
         case "scale":
             return args[2]
         case "libm":
-            return _libm(b, node.attr, args)
-        case "libm_where":
-            return _libm_where(b, node.attr, *args)
+            return _by_lane(b, node.attr, args)
+        case "rarely":
+            return _rarely(b, node.attr, *args)
     raise NotImplementedError(f"the cpu back end has no instruction for {op}")
 
 

@@ -70,7 +70,7 @@ def sequence(values: Sequence[int], dtype: np.dtype = I32) -> Value:
 
 class Builder:
     def __init__(self, host: Host) -> None:
-        self.has_avx512, self.is_x86 = host.has("avx512dq"), host.is_x86
+        self.host, self.has_avx512, self.is_x86 = host, host.has("avx512dq"), host.is_x86
         self.declarations: set[str] = set()  # and the definitions of what it calls
         self._entry: list[str] = []
         self._lines: list[str] = []

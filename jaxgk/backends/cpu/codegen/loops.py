@@ -14,7 +14,7 @@ from jaxgk.backends.cpu.schedule.vectorize import Loop, Schedule, is_rounded_sum
 from jaxgk.loops.expr import I32, Expr, neutral, walk
 from jaxgk.loops.index import Index
 from jaxgk.loops.statement import Stage, Statement, roots, transform
-from jaxgk.ops import elementary
+from jaxgk.ops import functions
 
 
 class Range(NamedTuple):
@@ -40,7 +40,7 @@ class _Nest:
     def __init__(self, stage: Stage, schedule: Schedule, scope: Scope, ahead: Sequence[prefetch.Prefetch]) -> None:
         self.b, self.schedule = scope.b, schedule
         self.lanes = schedule.lanes if schedule.vector else 0
-        stage = transform(stage, elementary.expand)
+        stage = transform(stage, functions.expand)
         self.prefetches = prefetch.of(stage, schedule)
         self.prefetches += [entry for entry in ahead if schedule.vector and entry.offset.stride(schedule.vector) == 1]
         self.nodes = walk([*(entry.offset for entry in self.prefetches), *roots(stage)])
@@ -184,7 +184,7 @@ def _narrowed(scope: Scope, whole: Range, bound: bounds.Bound, schedule: Schedul
     """By whole steps, so that each term stays in its lane."""
     b, loop = scope.b, next(loop for loop in reversed(schedule.loops) if loop.axis is bound.axis)
     step = loop.unroll * schedule.width(loop.axis)
-    scope.evaluate(walk(limit := elementary.expand([bound.limit])), {})
+    scope.evaluate(walk(limit := functions.expand([bound.limit])), {})
     length = b.intrinsic("smax", b.binary("sub", scope.value(limit[0], {}), whole.start), constant(0))
     length = b.binary("mul", b.binary("udiv", b.binary("add", length, (step - 1) * bound.is_upper), step), step)
     edge, grain = b.intrinsic("smin", b.binary("add", whole.start, length), whole.stop), math.gcd(whole.grain, step)
