@@ -6,6 +6,7 @@ others only what the same row has produced, since that is still in cache and nee
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxgk.loops import nest, rows
@@ -28,6 +29,16 @@ class Sharing(NamedTuple):
     merge: Merge | None
 
 
+def _has_thin_strips(reads: Iterable[tuple[Buffer, int]], count: int, local: int, target: Target) -> bool:
+    """Whether so few rows fit in a block that it reads a large array in pieces too short to prefetch."""
+    block = 2 * target.local_bytes // max(local, 1)
+    return block < count and any(
+        0 < step * count < buffer.size and block * step * buffer.dtype.itemsize < 256
+        for buffer, step in reads
+        if buffer.nbytes > target.cache_bytes and target.indexes_freely
+    )
+
+
 def joined(first: Sweep, second: Sweep, target: Target) -> Sweep | None:
     """Both in one sweep, if they can be. They must have the same count."""
     reads, writes, local = {}, first.writes | second.writes, first.local_bytes + second.local_bytes
@@ -38,7 +49,7 @@ def joined(first: Sweep, second: Sweep, target: Target) -> Sweep | None:
             local += first.row_bytes(buffer)
         else:
             return None
-    if local > target.local_bytes:
+    if local > target.local_bytes or _has_thin_strips(reads, first.count, local, target):
         return None
     statements, spans = first.statements + second.statements, first.spans | second.spans
     work, private = first.work + second.work, first.private_bytes + second.private_bytes

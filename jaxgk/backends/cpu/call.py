@@ -33,7 +33,8 @@ class _Call:
 
     def __call__(self, ctx: Any, *operands: Any) -> Any:
         native.finish(self.lease)
-        ctx.module_context.add_keepalive((self.lease, self.callbacks))
+        for needed in (self.lease, *self.callbacks):
+            ctx.module_context.add_keepalive(needed)
         lower = jax.ffi.ffi_lowering(native.TARGET, operand_output_aliases=self.aliases)
         number = len(ctx.module_context.keepalives) * self.is_distinct
         return lower(ctx, *operands, kernel=self.lease.name, number=number)  # the handler reads the first, by name

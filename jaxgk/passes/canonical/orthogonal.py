@@ -1,6 +1,5 @@
 """QR by Householder reflections, with LAPACK's signs, and eigenvalues by Jacobi rotations."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -66,11 +65,14 @@ def householder_product(a: Any, taus: Any) -> Any:
     return ormqr(a, taus, jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape), left=True, transpose=False)
 
 
+def _diagonal(a: Any) -> Any:
+    return lax.slice(a.ravel(), [0], [a.size], [len(a) + 1])
+
+
 def _rotated(a: Any) -> Any:
     """Zeroes the element between row k and row k + half, for each k at once. Then all rows but one move on a place."""
-    half, taken = len(a) // 2, functools.partial(jnp.take_along_axis, mode="promise_in_bounds")
-    first = lax.iota(np.int32, half)[:, None]
-    top, between, bottom = (taken(part, first, 1)[:, 0] for part in (a[:half], a[:half, half:], a[half:, half:]))
+    half = len(a) // 2
+    top, between, bottom = map(_diagonal, (a[:half, :half], a[:half, half:], a[half:, half:]))
     gap, size = (bottom.real - top.real) / 2, _squared(between)
     slope = jnp.where(size == 0, 0, 1 / (gap + jnp.copysign(lax.sqrt(gap * gap + size), gap)))
     cosine = lax.rsqrt(1 + slope * slope * size)
@@ -80,11 +82,13 @@ def _rotated(a: Any) -> Any:
         upper, lower = cosine[:, None] * x[:half], cosine[:, None] * x[half:]
         return jnp.concatenate([upper - sine[:, None] * x[half:], lower + sine.conj()[:, None] * x[:half]])
 
-    order = np.array(
-        [0, *[half] * (half > 1), *range(1, half - 1), *range(half + 1, 2 * half), half - 1 or 1], np.int32
-    )
-    moved = functools.partial(taken, indices=order[: 2 * half, None], axis=0)
-    return moved(turned(moved(turned(a, sine)).T, sine.conj())).T
+    def moved(x: Any) -> Any:
+        pieces = x[:1], x[half : half + 1], x[1 : half - 1], x[half + 1 :], x[half - 1 : half]
+        return jnp.concatenate(pieces) if half > 1 else x
+
+    rows, columns = (lax.broadcasted_iota(np.int32, a.shape, d) for d in (0, 1))
+    is_zeroed = (rows == columns + half) | (columns == rows + half)  # exactly, or rounding would never let it end
+    return moved(moved(jnp.where(is_zeroed, 0, turned(turned(a, sine).T, sine.conj()))).T)
 
 
 def _eigenvalues(a: Any) -> Any:
@@ -99,7 +103,7 @@ def _eigenvalues(a: Any) -> Any:
     def sweep(state: Any) -> Any:
         return state[0] + 1, steps(len(a) - 1, lambda _, a: _rotated(a), state[1])
 
-    values = jnp.where(is_diagonal, lax.while_loop(goes_on, sweep, (0, a))[1].real, 0).sum(1)[:side]
+    values = _diagonal(lax.while_loop(goes_on, sweep, (0, a))[1])[:side].real
     return jnp.where(jnp.isfinite(a).all(), jnp.sort(values) * scale[0], np.nan)
 
 

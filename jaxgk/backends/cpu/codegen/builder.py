@@ -106,6 +106,12 @@ class Builder:
     def in_first_lane(self, value: Value, lanes: int) -> Value:
         return self.pure(f"insertelement {type_name(value.dtype, lanes)} undef, {value}, i64 0", value.dtype, lanes)
 
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        whole = self.in_first_lane(scalars[0], len(scalars))
+        for lane, scalar in enumerate(scalars[1:], 1):
+            whole = self.pure(f"insertelement {whole}, {scalar}, i64 {lane}", whole.dtype, whole.lanes)
+        return whole
+
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes or not lanes:
             return value

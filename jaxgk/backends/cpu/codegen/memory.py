@@ -110,11 +110,20 @@ class Memory:
         if run > 1:
             parts = [b.load(b.pointer(base, dtype, b.lane(offsets, lane)), dtype, run) for lane in range(lanes)]
             return self._transposed(parts)
+        if b.is_x86 and not b.has_avx512:  # LLVM would take each lane out of a vector of pointers, at half the speed
+            return [b.vector([b.load(b.pointer(base, dtype, at), dtype) for at in self._apart(offsets)])]
         kind, pointers_ = type_name(dtype, lanes), b.shared(f"getelementptr {type_name(dtype)}, ptr {base}, {offsets}")
         call = (
             f"@llvm.masked.gather.{mangled(dtype, lanes)}.v{lanes}p0(<{lanes} x ptr> align {dtype.itemsize} {pointers_}"
         )
         return [Value(b.named(f"call {kind} {call}, <{lanes} x i1> splat (i1 1), {kind} poison)"), dtype, lanes)]
+
+    def _apart(self, offsets: Value) -> list[Value]:
+        """Each lane's offset. They go through the stack, which is quicker than extracting them."""
+        b, dtype = self._b, offsets.dtype
+        b.store(array := b.stack(dtype, offsets.lanes), offsets)
+        places = (b.pointer(array, dtype, constant(lane)) for lane in range(offsets.lanes))
+        return [Value(b.named(f"load volatile {type_name(dtype)}, ptr {place}"), dtype) for place in places]
 
     def _transposed(self, runs: list[Value]) -> list[Value]:
         """From one short vector for each lane to one full vector for each position in them."""
