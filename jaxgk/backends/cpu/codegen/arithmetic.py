@@ -43,11 +43,8 @@ def binary(b: Builder, op: str, x: Value, y: Value) -> Value:
 
 
 def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
-    """With NaN from either side, and -0.0 below 0.0. x86's own instruction gives its second operand in both cases."""
-
-    def better(first: Value, second: Value) -> Value:
-        return b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", first, second), first, second)
-
+    """With NaN from either side, and -0.0 below 0.0."""
+    better = functools.partial(_better, b, op)
     x, y = (x, y) if y.name.startswith("%") else (y, x)
     if (known := x.known_float) == 0:
         is_winning = (math.copysign(1, known) > 0) == (op == "max")
@@ -55,7 +52,7 @@ def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
     if known is not None and not math.isnan(known):
         return better(x, y)
     if _has_range(b, op, b.alike(x, y)[0]):
-        return meeting(b, op, b.alike(x, y))
+        return _of_many(b, op, b.alike(x, y), _in_pairs)
     bits = np.dtype(f"i{x.dtype.itemsize}")
     one, other = (b.cast("bitcast", value, bits) for value in (better(x, y), better(y, x)))
     either = b.binary("or", one, other)
@@ -88,21 +85,49 @@ def _in_pairs(meet: Callable[[Value, Value], Value], values: list[Value]) -> Val
     return values[0]
 
 
+def _better(b: Builder, op: str, x: Value, y: Value) -> Value:
+    """x86's own instruction, which gives its second operand if they are both zero or either is NaN."""
+    return b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", x, y), x, y)
+
+
+def _of_many(
+    b: Builder, op: str, values: list[Value], fold: Callable[[Callable[..., Value], list[Value]], Value]
+) -> Value:
+    """The extremum of floats by the quick instruction. Its sign and any NaN are found beside it, and put in last."""
+    dtype, bits = values[0].dtype, np.dtype(f"i{values[0].dtype.itemsize}")
+    tests = [b.binary("fcmp uno", *pair) for pair in zip(values[::2], [*values[1::2], values[-1]], strict=False)]
+    has_nan = _in_pairs(functools.partial(b.binary, "or"), tests)
+    if _has_range(b, op, values[0]):
+        best = fold(functools.partial(_range, b, op), values)
+    else:  # a maximum is negative only if all are, and a minimum if any is
+        how, other, mask = ("and", "or", np.iinfo(bits).max) if op == "max" else ("or", "and", np.iinfo(bits).min)
+        signs = fold(functools.partial(b.binary, how), [b.cast("bitcast", value, bits) for value in values])
+        best = b.cast("bitcast", fold(functools.partial(_better, b, op), values), bits)
+        best = b.cast("bitcast", b.binary(how, best, b.binary(other, signs, mask)), dtype)
+    return b.select(has_nan if best.lanes else b.any(has_nan), constant(np.nan, dtype), best)
+
+
+def _is_float_extremum(b: Builder, op: str, x: Value) -> bool:
+    return b.is_x86 and op in ("max", "min") and x.dtype.kind == "f"
+
+
 def meeting(b: Builder, op: str, values: list[Value]) -> Value:
     """Of values of one type, in a tree."""
-    if len(values) == 1 or not _has_range(b, op, values[0]):
-        return _in_pairs(functools.partial(binary, b, op), values)
-    tests = [b.binary("fcmp ord", *pair) for pair in zip(values[::2], [*values[1::2], values[-1]], strict=False)]
-    is_number = _in_pairs(functools.partial(b.binary, "and"), tests)
-    return b.select(is_number, _in_pairs(functools.partial(_range, b, op), values), constant(np.nan, values[0].dtype))
+    if len(values) > 2 and _is_float_extremum(b, op, values[0]):
+        return _of_many(b, op, values, _in_pairs)
+    return _in_pairs(functools.partial(binary, b, op), values)
 
 
 def across_lanes(b: Builder, op: str, x: Value) -> Value:
-    has_nan = b.any(b.binary("fcmp uno", x, x)) if _has_range(b, op, x) else None
-    while x.lanes > 1:
-        half = x.lanes // 2
-        x = (_range if has_nan else binary)(b, op, *(b.shuffle([x], range(start, start + half)) for start in (0, half)))
-    return b.select(has_nan, constant(np.nan, x.dtype), b.lane(x, 0)) if has_nan else b.lane(x, 0)
+    def in_halves(meet: Callable[..., Value], values: list[Value]) -> Value:
+        (whole,) = values
+        while (half := whole.lanes // 2) > 0:
+            whole = meet(*(b.shuffle([whole], range(start, start + half)) for start in (0, half)))
+        return b.lane(whole, 0)
+
+    if _is_float_extremum(b, op, x):
+        return _of_many(b, op, [x], in_halves)
+    return in_halves(functools.partial(binary, b, op), [x])
 
 
 def convert(b: Builder, x: Value, dtype: np.dtype) -> Value:
