@@ -203,6 +203,13 @@ def _read_before_updates(eqns: Sequence[JaxprEqn], updated: Collection[Var]) -> 
     return parts
 
 
+def updated_arrays(eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """What scatters start from, unless it is a fill. They need it in memory."""
+    made = producers(eqns)
+    operands = variables([eqn.invars[0] for eqn in eqns if eqn.primitive.name in SCATTERS])
+    return [var for var in operands if var in made and fill_value(var, made) is None]
+
+
 def choose(
     eqns: Sequence[JaxprEqn],
     outputs: Collection[Var],
@@ -214,11 +221,8 @@ def choose(
 
     Something else overwrites the `updated` ones.
     """
-    made, stored = producers(eqns), {*outputs, *_read_before_updates(eqns, updated)}
-    for eqn in filter(is_accumulated, eqns):
-        stored.add(eqn.outvars[0])
-        if eqn.primitive.name in SCATTERS and fill_value(eqn.invars[0], made) is None and eqn.invars[0] in made:
-            stored.add(eqn.invars[0])
+    stored = {*outputs, *_read_before_updates(eqns, updated), *updated_arrays(eqns)}
+    stored.update(eqn.outvars[0] for eqn in filter(is_accumulated, eqns))
     demands, known = _demands(eqns, stored), _Efforts(costs)
     for eqn in eqns:
         is_view = eqn.primitive.name in VIEWS

@@ -71,6 +71,8 @@ class Builder:
                 lambda: x.at[:, :-1].set(x[:, :-1] + self.value(pool, self.sides)[:, 1:]),
                 lambda: tamed(x.at[self.index(pool, (rows,))].add(self.value(pool, self.sides))),
                 lambda: x[self.index(pool, (rows,))],
+                lambda: (jnp.arange(rows) * shift).at[position].add(position).astype(x.dtype),
+                lambda: jnp.take_along_axis(x, jnp.argsort(x.real, axis), axis),
                 lambda: x.real.argmax(axis).astype(x.dtype),
                 lambda: tamed(jnp.cumsum(x.real, axis)).astype(x.dtype),
                 lambda: jnp.stack([y, z, y - z])[position % 3],

@@ -67,6 +67,14 @@ def test_stencil_swaps_two_buffers():
     assert temporaries(jaxgk.optimize(function), x) <= x.nbytes + 4096
 
 
+def test_scatter_into_whole_numbers_that_follow_from_the_counter():
+    def function(x):
+        return lax.fori_loop(0, 900, lambda n, x: x + (jnp.arange(4) * n).at[x[0] % 4].add(1), x)
+
+    x = np.int32([1, 2, 3, 4])
+    chex.assert_trees_all_equal(whole_loop(function, x), jax.jit(function)(x))
+
+
 def test_keys_in_a_loop_give_jits_bits():
     def step(key, _):
         key, first, second = jax.random.split(key, 3)

@@ -69,7 +69,8 @@ class _Conflicts:
         return live
 
     def find(self, routine: Routine, kept: Iterable[Buffer]) -> None:
-        self._before(routine.body, self.mask([*routine.outputs, *kept]))
+        live = self._before(routine.body, self.mask([*routine.outputs, *kept]))
+        assert not live & ~self.mask(routine.inputs), "a buffer is read before it is written"
 
 
 def _copies(body: list[Node], depth: int = 0) -> Iterator[tuple[int, Copy]]:

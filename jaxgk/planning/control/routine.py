@@ -76,7 +76,7 @@ def _stored(items: list[Item], ends: Sequence[Var], layouts: dict[Var, Layout], 
     foreseen = _foreseen(eqns, [loop.counter for loop in loops if loop.counter])
     wanted = {var for var in wanted - foreseen if var in made and made[var].primitive.name not in VIEWS}
     wanted.update(v for eqn in apart if eqn.primitive.name not in PRODUCTS for v in variables(eqn.invars) if v in made)
-    wanted.update(moves, producers(apart))
+    wanted.update(moves, producers(apart), materialize.updated_arrays(eqns))
     starts = {var for loop in loops for carry in loop.carries for var in variables(made[carry.first].invars)}
     fused = [eqn for eqn in eqns if eqn.primitive.name in INDEXED]
     return materialize.choose(fused, wanted, "all", target, starts) - (foreseen - wanted)
