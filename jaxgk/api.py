@@ -1,5 +1,6 @@
 """What users call."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from jax.extend.core import Primitive
 from jaxgk import options
 from jaxgk.graph.kernel import keep_p
 from jaxgk.ops import registry
-from jaxgk.staging import lowering, transformations  # noqa: F401 (they register the primitive's rules)
+from jaxgk.staging import lowering, switch, transformations  # noqa: F401 (they register the primitive's rules)
 from jaxgk.staging.tracing import staging_function
 
 Tree = TypeVar("Tree")
@@ -76,6 +77,31 @@ def optimize(function: Any = _NOT_GIVEN, /, **keywords: Any) -> Any:
     vars(jitted).update(getattr(function, "__dict__", {}) | vars(jitted))
     jitted.__wrapped__, jitted._jaxgk = function, _Made(id(jitted), function, keywords)
     return jitted
+
+
+def enable(**keywords: Any) -> contextlib.AbstractContextManager:
+    """Sends every compilation from now on through jaxgk, whoever calls `jax.jit`, on all threads.
+
+    >>> import jax, jax.numpy as jnp, jaxgk
+    >>> with jaxgk.enable():
+    ...     "jaxgk_kernel" in jax.jit(jax.nn.softmax).lower(jnp.ones((500, 500))).as_text()
+    True
+
+    Args:
+        **keywords: The options in `docs/api.md`. A function's own, from `jaxgk.optimize`, go before them.
+
+    Returns:
+        A context manager, which puts things back as they were on exit. It need not be used.
+    """
+    ours, for_jit = options.parse(keywords)
+    if wrong := [*for_jit, *["interpret"] * ours.interpret]:
+        raise TypeError(f"{wrong[0]} is for one function. Give it to jaxgk.optimize, and not to jaxgk.enable.")
+    return switch.turn(ours)
+
+
+def disable() -> None:
+    """Undoes `jaxgk.enable`. Functions from `jaxgk.optimize` stay optimized."""
+    switch.turn(None)
 
 
 def keep(values: Tree) -> Tree:

@@ -73,6 +73,20 @@ def lower_as(jaxpr: Closed, ctx: Any, *args: Any) -> Any:
     return results
 
 
+_lower_to_module = inspect.unwrap(mlir.lower_jaxpr_to_module)
+
+
+def before_lowering(change: Callable[[str, Closed], Closed] | None) -> None:
+    """Has each whole program that jit lowers go through a function first, or through none."""
+
+    @functools.wraps(_lower_to_module)
+    def lower(name: str, jaxpr: Closed, **keywords: Any) -> Any:
+        is_whole = isinstance(keywords["axis_context"], sharding_impls.ShardingContext)
+        return _lower_to_module(name, change(name, jaxpr) if change and is_whole else jaxpr, **keywords)
+
+    mlir.lower_jaxpr_to_module = lower if change else _lower_to_module
+
+
 class Module(NamedTuple):
     """The program that JAX is lowering, and how far it has got."""
 
@@ -88,7 +102,7 @@ def module_being_lowered() -> Module:
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is mlir.jaxpr_subcomp.__code__:
             module.path.insert(0, (frame.f_locals["jaxpr"], frame.f_locals["eqn"]))
-        elif frame.f_code is mlir.lower_jaxpr_to_module.__code__:
+        elif frame.f_code is _lower_to_module.__code__:
             known, count = frame.f_locals, len(frame.f_locals["in_avals"])
             names = "input_output_aliases", "xla_donated_args", "arg_shardings"
             aliases, given, shardings = ((known[name] or [None] * count)[known["num_const_args"] :] for name in names)

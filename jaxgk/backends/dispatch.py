@@ -21,17 +21,17 @@ from jaxgk.ops.atoms import nbytes, size
 from jaxgk.options import Options
 from jaxgk.planning.targets import TARGETS
 
-# Each has `device_refusal()`, `refusal(sweep, options)` and `run(plan, arrays, types, waited, options)`.
+# Each has `device_refusal()`, `refusal(sweep, options)` and `run(name, plan, arrays, types, waited, options)`.
 BACKENDS: dict[str, Any] = {"cpu": cpu, "gpu": gpu, "tpu": tpu}
 
 
-def _run(kernel: Kernel, options: Options, *args: Any) -> list[Any]:
+def _run(name: str, kernel: Kernel, options: Options, *args: Any) -> list[Any]:
     assert kernel.plan
     arrays = {kernel.buffers[var]: arg for var, arg in zip(kernel.inputs, args, strict=False) if var in kernel.buffers}
     arrays = {buffer: jax.random.key_data(x) if pairs.is_key(x.dtype) else x for buffer, x in arrays.items()}
     arrays |= {b: value if isinstance(value, JaxprEqn) else jnp.asarray(value) for b, value in kernel.constants.items()}
     types = {kernel.buffers[var]: compat.physical_aval(var.aval) for var in kernel.outputs if size(var)}
-    results = BACKENDS[kernel.backend].run(kernel.plan, arrays, types, args[len(kernel.inputs) :], options)
+    results = BACKENDS[kernel.backend].run(name, kernel.plan, arrays, types, args[len(kernel.inputs) :], options)
 
     def result(var: Var) -> Any:
         stored = compat.physical_aval(var.aval)
@@ -63,7 +63,8 @@ class _Expander:
             return eqn.replace(params={"jaxpr": jaxpr})
         key = kernel.plan, *(kernel.buffers.get(var) for var in (*kernel.inputs, *kernel.outputs)), *avals[0], *avals[1]
         if key not in self._known:
-            self._known[key] = trace(functools.partial(_run, kernel, self.options), *avals).to_jaxpr()
+            run = functools.partial(_run, f"jaxgk_{eqn.params['name']}", kernel, self.options)
+            self._known[key] = trace(run, *avals).to_jaxpr()
         return eqn.replace(params={"jaxpr": self._known[key]}, effects=self._known[key].effects)
 
     def _expanded(self, eqn: JaxprEqn) -> list[JaxprEqn]:

@@ -13,6 +13,7 @@ from jaxgk.report import agreement, memory, timing
 from jaxgk.report.comparison import Comparison, Limited, Measurement
 from jaxgk.report.progress import progress
 from jaxgk.staging.limits import MemoryLimitError
+from jaxgk.staging.site import enabled
 from jaxgk.staging.tracing import as_plain_jit, name_of
 
 
@@ -146,7 +147,7 @@ def compare(
             )
         # Otherwise every timed call would include the transfer.
         args, kwargs = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
-        with progress(name_of(function), 4 + len(limits)) as begin:
+        with progress(name_of(function), 4 + len(limits)) as begin, enabled(None):
             return _measure(function, keywords, limits, args, kwargs, begin)
 
     return measure

@@ -19,7 +19,7 @@ from jaxgk.passes.memory import strategies
 from jaxgk.passes.pipeline import Steps
 from jaxgk.planning import work
 from jaxgk.staging import executables
-from jaxgk.staging.site import Site
+from jaxgk.staging.site import Site, enabled
 
 LAST_TRIED = 3  # of the plans that are predicted to be smallest, when none is predicted to fit
 
@@ -67,7 +67,7 @@ def compiled_bytes(jaxpr: compat.Closed, written: Program, site: Site) -> int | 
 
     donated = [number for number, var in enumerate(written.inputs) if site.owned.get(var) is not None]
     types = list(map(placed, written.inputs, jaxpr.in_avals))
-    with compat.at_top_level(), allowing_types(jaxpr.in_avals):
+    with compat.at_top_level(), allowing_types(jaxpr.in_avals), enabled(None):
         jitted = jax.jit(function, donate_argnums=donated, out_shardings=None if types else everywhere)
         return executables.working_bytes(jitted.lower(*types).compile())
 

@@ -15,6 +15,9 @@ from jaxgk.ops.atoms import nbytes
 from jaxgk.options import Options
 from jaxgk.planning.targets import TARGETS
 
+# The options of `jaxgk.enable`, or None. It is part of JAX's cache keys, so nothing compiled crosses the switch.
+enabled = jax.make_user_context(None)
+
 
 @dataclasses.dataclass(frozen=True)
 class Site:

@@ -1,6 +1,7 @@
 """A sweep or a product as one call of native code."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,13 +41,17 @@ class _Call:
         return lower(ctx, *operands, kernel=self.lease.name, number=number)  # the handler reads the first, by name
 
 
-native_p = Primitive("native")
-native_p.multiple_results = True
-native_p.def_abstract_eval(lambda *_, call: call.types)
-mlir.register_lowering(native_p, lambda ctx, *operands, call: call(ctx, *operands))
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    """XLA names an operation after its primitive, and profiles show that name."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, call: call.types)
+    mlir.register_lowering(primitive, lambda ctx, *operands, call: call(ctx, *operands))
+    return primitive
 
 
-def call(routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any], is_distinct: bool = False) -> list[Any]:
+def call(name: str, routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any]) -> list[Any]:
     """The routine's outputs, which have the given `types`."""
     text, scratch = module.written(routine, host.current())
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
@@ -58,10 +63,8 @@ def call(routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any], is_d
     operands = [np.uint32(callbacks[b].number) if b in callbacks else arrays[b] for b in routine.inputs]
     for source, result in aliases.items():
         operands[source] = operands[source].reshape(results[result].shape)
-    lease = native.load(text, host.current())
-    return native_p.bind(*operands, call=_Call(lease, results, aliases, is_distinct, [*callbacks.values()]))[
-        : len(types)
-    ]
+    made = _Call(native.load(text, host.current()), results, aliases, not routine.body, [*callbacks.values()])
+    return _primitive(name).bind(*operands, call=made)[: len(types)]
 
 
 def _unread(waited: Sequence[Any]) -> dict[Buffer, Any]:
@@ -76,10 +79,12 @@ def refusal(sweep: Sweep, options: Options) -> None:
     """There is a kernel for every sweep."""
 
 
-def run(plan: Plan, arrays: dict[Buffer, Any], types: dict[Buffer, Any], waited: Sequence[Any], _: Options) -> dict:
+def run(
+    name: str, plan: Plan, arrays: dict[Buffer, Any], types: dict[Buffer, Any], waited: Sequence[Any], _: Options
+) -> dict:
     routine, unread = phases.routine(plan), _unread(waited)
     routine = dataclasses.replace(routine, inputs=[*routine.inputs, *unread])
-    results = call(routine, arrays | unread, [types[buffer] for buffer in plan.body.outputs])
+    results = call(name, routine, arrays | unread, [types[buffer] for buffer in plan.body.outputs])
     return dict(zip(plan.body.outputs, results, strict=True))
 
 
@@ -91,4 +96,4 @@ def listings(plan: Plan) -> dict[str, str]:
 def allocate(aval: Any, *others: Any) -> list[Any]:
     """An array that nothing fills, made once the `others` exist."""
     arrays = _unread(others)
-    return call(Routine([], list(arrays), [Buffer("new", aval.dtype, aval.size)], {}), arrays, [aval], True)
+    return call("jaxgk_allocate", Routine([], list(arrays), [Buffer("new", aval.dtype, aval.size)], {}), arrays, [aval])

@@ -49,7 +49,9 @@ def _initial(plan: Plan, launch: blocks.Launch, arrays: dict[Buffer, Any], input
     return initial
 
 
-def run(plan: Plan, arrays: dict[Buffer, Any], _: Any, waited: Sequence[Any], options: Options) -> dict[Buffer, Any]:
+def run(
+    _name: str, plan: Plan, arrays: dict[Buffer, Any], _: Any, waited: Sequence[Any], options: Options
+) -> dict[Buffer, Any]:
     launch = blocks.launch(plan)
     program, inputs = launch.program, [arrays[buffer].ravel() for buffer in launch.program.inputs]
     inputs[:1] = [after(array, *waited) if waited and BARRIERS_HOLD else array for array in inputs[:1]]

@@ -188,7 +188,7 @@ class _Call:
             else:
                 self._scatter(whole, value, ins[whole, "rows"], out, scratch)
 
-    def run(self, interpret: bool) -> list[Any]:
+    def run(self, name: str, interpret: bool) -> list[Any]:
         keys, (types, blocks) = list(self.operands), zip(*self.results.values(), strict=True)
         axes = self._grid_order((self.tiling.row, self.tiling.column))
         addresses = [self.tiling.statements[d].offset.axes if not d.scatters else frozenset() for d in self.results]
@@ -204,15 +204,17 @@ class _Call:
             input_output_aliases={keys.index(d): n for n, d in enumerate(self.results) if d in self.operands},
             compiler_params=self.tpu.CompilerParams(dimension_semantics=semantics),
             interpret=self.tpu.InterpretParams(detect_races=True, num_cores_or_threads=2) if interpret else False,
-            name="jaxgk",
+            name=name,
         )
         results = zip(self.results, call(*(array for array, _ in self.operands.values())), strict=True)
         shapes = {d: self.tiling.shape(statement.offset.axes) for d, statement in self.tiling.statements.items()}
         return [result if d.scatters else result[: shapes[d][0], : shapes[d][1]] for d, result in results]
 
 
-def run(plan: Plan, arrays: dict[Buffer, Any], _: Any, waited: Sequence[Any], options: Options) -> dict[Buffer, Any]:
+def run(
+    name: str, plan: Plan, arrays: dict[Buffer, Any], _: Any, waited: Sequence[Any], options: Options
+) -> dict[Buffer, Any]:
     arrays = arrays | {buffer: after(arrays[buffer], *waited) for buffer in plan.inputs[: bool(waited)]}
     call = _Call(plan, arrays)
     with jax.enable_x64(False):  # Mosaic has no 64-bit indices
-        return dict(zip(plan.body.outputs, call.run(options.interpret), strict=True))
+        return dict(zip(plan.body.outputs, call.run(name, options.interpret), strict=True))
