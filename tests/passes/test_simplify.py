@@ -81,3 +81,12 @@ def test_neutral_operands_are_dropped():
 def test_transpose_goes_into_a_product_unless_it_reorders_the_result(order, is_folded):
     report = rewritten(lambda xp, x, w: xp.tensordot(x.transpose(order), w, (0, 0)), whole(3, 4, 5), whole(5, 6))
     assert ("transpose" not in fused(report)) == is_folded
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_many_computed_pieces_are_written_straight_to_their_places(is_computed):
+    def program(xp, *pieces):
+        return xp.concatenate([xp.tanh(piece) if is_computed else piece for piece in pieces], 1)
+
+    report = rewritten(program, *(normal(9000, 2 + n % 3, seed=n) for n in range(12)), backend="auto")
+    assert bool(equations(report, "concatenate")) != is_computed

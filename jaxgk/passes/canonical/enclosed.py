@@ -47,6 +47,13 @@ def _piece_by_piece(aval: Any, *pieces: Any, dimension: int | None = None, axis:
     return whole
 
 
+def of_many_pieces(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """Each piece is written to its place by whatever computes it."""
+    is_wide = eqn.primitive.name in ("concatenate", "stack") and rules.has_too_many_pieces(eqn)
+    is_plain = is_wide and not pairs.is_key(eqn.outvars[0].aval.dtype)
+    return functools.partial(_piece_by_piece, eqn.outvars[0].aval) if is_plain else None
+
+
 def _first_best(name: str, x: Any, *, axes: tuple[int, ...], index_dtype: Any) -> Any:
     """The first NaN, or else the first best value, in two passes."""
     best = (jnp.max if name == "argmax" else jnp.min)(x, axes, keepdims=True)
@@ -90,12 +97,8 @@ def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
         return functools.partial(_filled, eqn.outvars[0].aval, 0)
     if name == "platform_index":
         return functools.partial(_platform, target)
-    if (
-        name in ("concatenate", "stack")
-        and rules.has_too_many_pieces(eqn)
-        and not pairs.is_key(eqn.outvars[0].aval.dtype)
-    ):
-        return functools.partial(_piece_by_piece, eqn.outvars[0].aval)
+    if found := of_many_pieces(eqn):
+        return found
     if name in ARG_REDUCTIONS and domain(eqn).terms < 2**31:
         return functools.partial(_first_best, name)
     return _as_a_loop(eqn)

@@ -12,8 +12,8 @@ from jaxgk.graph.inline import Inliner, is_identity
 from jaxgk.graph.program import Program, bodies, trace
 from jaxgk.ops import registry
 from jaxgk.ops.accumulations import COMBINERS, SCATTERS
-from jaxgk.ops.atoms import Atom, size
-from jaxgk.ops.table import INDEXED
+from jaxgk.ops.atoms import Atom, size, variables
+from jaxgk.ops.table import INDEXED, VIEWS
 from jaxgk.passes.canonical import cumulative, enclosed, order, sampling, windows
 from jaxgk.passes.context import Context
 from jaxgk.planning import work
@@ -63,7 +63,18 @@ def _expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
 class _Expander(Inliner):
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.context = context
+        self.context, self._computed = context, set[Atom]()
+
+    def _by_pieces(self, eqn: JaxprEqn) -> Callable[..., Any] | None:
+        """XLA copies stored pieces as fast, and a tile can run through its concatenation but not through updates."""
+        context, is_view = self.context, eqn.primitive.name in VIEWS
+        if not is_view or not self._computed.isdisjoint(variables(eqn.invars)):
+            self._computed.update(eqn.outvars)
+        found = enclosed.of_many_pieces(eqn) if context.target.manages_memory and not context.no_kernels else None
+        if not found or context.options.memory_limit is not None or context.table_refusal(eqn.primitive.name):
+            return None
+        is_long = work.repays_a_call([eqn], context.call_cost * len(eqn.invars) / 2, context.target)
+        return found if is_long and self._computed.issuperset(variables(eqn.invars)) else None
 
     def add(self, eqn: JaxprEqn, original: JaxprEqn) -> Sequence[Atom]:
         name = eqn.primitive.name
@@ -74,7 +85,8 @@ class _Expander(Inliner):
         if self.context.is_enclosed and (name == "remat2" or (name == "cond" and isinstance(eqn.invars[0], Literal))):
             body = bodies(eqn)[int(eqn.invars[0].val) if name == "cond" else 0]
             return self.inline(body, eqn.invars[name == "cond" :], eqn, has_lines=True)
-        meaning = _expansion(eqn.replace(outvars=original.outvars), self.context)  # those say which are unread
+        # The original's results say which of them are unread.
+        meaning = self._by_pieces(eqn) or _expansion(eqn.replace(outvars=original.outvars), self.context)
         if meaning is None:
             return super().add(eqn, eqn)
         with eqn.ctx.manager:
