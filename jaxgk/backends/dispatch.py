@@ -21,7 +21,7 @@ from jaxgk.ops.atoms import nbytes, size
 from jaxgk.options import Options
 from jaxgk.planning.targets import TARGETS
 
-# Each has `device_refusal()`, `refusal(sweep, options)` and `run(name, plan, arrays, types, waited, options)`.
+# Each has `device_refusal(devices)`, `refusal(sweep, options)` and `run(name, plan, arrays, types, waited, options)`.
 BACKENDS: dict[str, Any] = {"cpu": cpu, "gpu": gpu, "tpu": tpu}
 
 

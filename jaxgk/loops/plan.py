@@ -51,6 +51,13 @@ class Sweep:
     def colliding(self) -> list[Statement]:
         return [s for s in self.statements if rows.collides(s, self.spans[s.buffer])]
 
+    @property
+    def has_wide_indices(self) -> bool:
+        """Whether 32 bits are too few, as they can be for an array that is never stored."""
+        indices = (node for s in self.statements for node in s.nodes if isinstance(node, Index))
+        longest = max(points(s.axes) for s in self.statements) // self.count
+        return max([longest, *(max(-index.low, index.extent) for index in indices)]) >= 2**31
+
     def row_bytes(self, buffer: Buffer) -> int:
         """Of one row's part of an array, when it is kept on chip."""
         return buffer.size // self.count * max(buffer.dtype.itemsize, 4)

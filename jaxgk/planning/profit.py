@@ -9,9 +9,8 @@ from jaxgk.graph.kernel import Kernel, contents
 from jaxgk.graph.program import Program, free_variables, producers, users
 from jaxgk.loops.index import points
 from jaxgk.loops.plan import Sweep
-from jaxgk.ops import accumulations
-from jaxgk.ops.atoms import nbytes, variables
-from jaxgk.ops.table import FUSED_BY_XLA
+from jaxgk.ops.atoms import nbytes, size, variables
+from jaxgk.ops.table import ACCUMULATIONS, FUSED_BY_XLA, VIEWS
 from jaxgk.planning import cost, work
 from jaxgk.planning.targets import Target
 
@@ -19,21 +18,21 @@ CONTENDED = 32  # updates for each element of a scatter
 
 
 def _no_gain_on_accelerator(sweep: Sweep, kernel: Kernel, shares_work: bool, target: Target) -> str | None:
-    """There XLA streams as fast as anyone. A kernel has to save a pass, a temporary or contention."""
-    scatters = [statement for statement in sweep.statements if statement.scatters]
-    is_indexed = bool(scatters) or "gather" in kernel.primitives
-    if is_indexed and not target.gathers:
-        return "moves rows one at a time, which JAX's own TPU kernels do not"
+    """No kernel has been timed there, so one has to spare contention, or a temporary that XLA would store."""
+    if not target.is_compiled:
+        return f'is for a {target.name}, where no kernel has been compiled yet. backend="kernels" tries them'
     if sweep.count < target.cores:
         return "has too few rows to fill the device"
-    if any(not d.unique and points(d.axes) >= CONTENDED * d.buffer.size for d in scatters):
+    if any(s.scatters and not s.unique and points(s.axes) >= CONTENDED * s.buffer.size for s in sweep.statements):
         return None
-    accumulated = sum(name in accumulations.REDUCTIONS or name in accumulations.SCATTERS for name in kernel.primitives)
-    if accumulated and (
-        shares_work or len(sweep.statements) > 1 or accumulated > 1 or "dot_general" in kernel.primitives[1:]
-    ):
-        return None
-    return "is a single stream, which XLA runs as fast"
+    accumulated = sum(name in ACCUMULATIONS for name in kernel.primitives)
+    is_read_twice = shares_work or len(sweep.statements) > 1 or accumulated > 1
+    if not (accumulated and (is_read_twice or "dot_general" in kernel.primitives[1:])):
+        return "is a single stream, which XLA runs as fast"
+    largest = max(size(var) for eqn in kernel.eqns if eqn.primitive.name not in VIEWS for var in eqn.outvars)
+    if largest < 2 * max(map(size, (*kernel.inputs, *kernel.outputs))):
+        return 'spares no large temporary, and has not been timed on a card. backend="kernels" tries it'
+    return None
 
 
 class Profit:

@@ -51,7 +51,7 @@ class Target(CostModel):
     has_product_kernels: bool = False
     holds_complex: bool = False
     indexes_freely: bool = False  # whether rows can be any axes, and windows, prefixes and samplers be indexed
-    gathers: bool = True  # as well as XLA does
+    is_compiled: bool = True  # whether its kernels have ever become machine code
     outruns_xla: bool = False  # even on a single stream
     manages_memory: bool = False  # whether kernels fill, allocate and overwrite arrays themselves
     runs_loops: bool = False  # whether a kernel can hold loops and branches
@@ -122,7 +122,7 @@ _TPU = _GPU.replace(
     merge=Merge.SEQUENTIAL,
     local_bytes=128 * KIB,
     clusters_products=True,
-    gathers=False,
+    is_compiled=False,
     cores=8,
     memory_cores=3,
     cache_bytes=MIB,  # of one block in VMEM

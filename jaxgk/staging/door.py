@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jaxgk import compat
 from jaxgk.backends import dispatch
@@ -34,11 +35,13 @@ def _lowerable(program: Program, context: Context | None) -> compat.Closed:
         return (dispatch.expand(program, context.options) if context else program).to_jaxpr()
 
 
-def context_for(options: Options, target: str, owned: liveness.Owned | None = None) -> Context:
+def context_for(
+    options: Options, target: str, owned: liveness.Owned | None = None, devices: Sequence[Any] = ()
+) -> Context:
     flagged = re.search(rf"--({'|'.join(DETERMINISM_FLAGS)})(=true|=1)?(\s|$)", os.environ.get("XLA_FLAGS", ""), re.I)
     options = dataclasses.replace(options, target=target, deterministic=options.deterministic or bool(flagged))
     backend = dispatch.BACKENDS[target]
-    no_kernels = 'has backend="xla"' if options.backend == "xla" else backend.device_refusal()
+    no_kernels = 'has backend="xla"' if options.backend == "xla" else backend.device_refusal(devices)
     refusal = functools.partial(backend.refusal, options=options)
     return Context(options, TARGETS[target], no_kernels, refusal, owned or {})
 
@@ -46,7 +49,7 @@ def context_for(options: Options, target: str, owned: liveness.Owned | None = No
 def _on_one_device(written: Program, options: Options, site: Site, name: str) -> Rewrite:
     program = shards.on_one_shard(written) if shards.mentions_a_mesh(written) or site.manual_mesh else written
     owned = {var: site.owned[old] for var, old in zip(program.inputs, written.inputs, strict=True) if old in site.owned}
-    context = context_for(options, str(site.target), owned)
+    context = context_for(options, str(site.target), owned, site.devices)
     plan, checked = pipeline.planner(program, context), None
 
     def planned(strategy: Strategy) -> pipeline.Steps:

@@ -24,14 +24,17 @@ gpu_device_info {
 
 
 @functools.cache
-def _sharding():
+def _sharding(major):
     jax.devices()  # loads the plugin
-    device = topologies.get_topology_desc("h100", "cuda", target_config=DESCRIPTION, topology="1x1x1").devices[0]
+    older = DESCRIPTION.replace("9 minor: 0 feature_extension: ACCELERATED_FEATURES", f"{major} minor: 0")
+    device = topologies.get_topology_desc(
+        "h100", "cuda", target_config=older if major < 9 else DESCRIPTION, topology="1x1x1"
+    ).devices[0]
     return jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
 
 
-def compile_for_h100(jitted, *args):
-    specs = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=_sharding()), args)
+def compile_for_h100(jitted, *args, major=9):
+    specs = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=_sharding(major)), args)
     return jitted.trace(*specs).lower().compile()
 
 

@@ -30,6 +30,11 @@ def softmax(xp, x):
     return e / e.sum(-1, keepdims=True)
 
 
+def regrouped(x):
+    distances = abs(x[:, None] - x).reshape(100_000, -1)
+    return distances.sum(1), distances.max(1)
+
+
 def binned(count):
     return lambda xp, values, ids: segment_sum(xp, values * 2, ids, count)
 
@@ -85,7 +90,7 @@ def test_deterministic_sum_has_no_atomic(how, monkeypatch):
     if how == "flag":
         monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
     with mock.patch.object(emulator, "call", wraps=emulator.call) as kernels:
-        got = jaxgk.optimize(lambda x: (x.sum(0), x.sum()), target="gpu", interpret=True, **options.get(how, {}))(x)
+        got, _ = interpreted(lambda _, x: (x.sum(0), x.sum()), [x], **options.get(how, {}))
     assert "atomic='add'" not in repr(kernels.call_args.args[0])
     assert_close(got, (x.sum(0), x.sum()))
 
@@ -106,6 +111,8 @@ def test_deterministic_scatter_is_sorted():
         (lambda x: (x * x).sum(0), [spec(8192, 2048)], "single stream"),
         (lambda x, i: jax.ops.segment_sum(x, i, 4), [spec(10**6, dtype="int8"), spec(10**6, dtype="int32")], "atomic"),
         (lambda x: (x.sum(0), x.max(0)), [spec(2**21, 2**10)], "more than"),
+        (regrouped, [spec(70_000)], "32 bits"),
+        (jax.nn.softmax, [spec(256, 131_072)], "not been timed"),
     ],
 )
 def test_what_stays_with_xla_has_its_reason(function, shapes, words):
@@ -160,7 +167,7 @@ class TestH100:
                     self.temporaries(compiled)
                     <= self.temporaries(devices.compile_for_h100(jax.jit(function), *args)) / 10
                 )
-        assert with_kernels >= 9
+        assert with_kernels >= 6
 
     @pytest.mark.parametrize("name", [*workloads.MEMORY, *reports.CASES])
     def test_other_workloads_compile(self, name):
@@ -175,6 +182,10 @@ class TestH100:
             report = jaxgk.explain(function, target="gpu", backend="kernels")(*args)
             compiled = devices.compile_for_h100(jaxgk.optimize(function, backend="kernels"), *args)
         assert bool(devices.our_kernels(compiled)) == any(kernel.backend == "gpu" for kernel in report.kernels)
+
+    def test_older_card_gets_no_kernel_when_the_default_device_is_another(self):
+        function = jaxgk.optimize(jax.nn.softmax, backend="kernels")
+        assert not devices.our_kernels(devices.compile_for_h100(function, spec(4096, 512), major=8))
 
     def test_ptx_has_wide_loads_and_native_atomics(self):
         code = """

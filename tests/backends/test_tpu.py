@@ -64,16 +64,14 @@ def test_blocks_are_legal_and_fit(shape):
     assert 2 * 3 * 4 * rows * -(-columns // 128) * 128 < 16 * 2**20
 
 
-def test_auto_leaves_scatters_to_xla():
-    report = jaxgk.explain(lambda x, i: jax.ops.segment_sum(x, i, 8), target="tpu")(
-        spec(10**5, 128), spec(10**5, dtype="int32")
-    )
-    assert [(kernel.backend, "one at a time" in kernel.reason) for kernel in report.kernels] == [("xla", True)]
+def test_auto_makes_no_pallas_kernel():
+    function = jaxgk.optimize(lambda x: ((x * x).sum(0), x.sum()))
+    assert "tpu_custom_call" not in devices.lower_for_tpu(function, spec(10**7, 3)).as_text()
 
 
 @pytest.mark.parametrize("name", [*workloads.CASES, *reports.CASES])
 def test_workloads_lower(name):
     function, args = (workloads.CASES | reports.CASES)[name](0.1)
-    lowered = devices.lower_for_tpu(jaxgk.optimize(function), *args)
+    lowered = devices.lower_for_tpu(jaxgk.optimize(function, backend="kernels"), *args)
     assert jax.tree.map(np.shape, lowered.out_info) == jax.tree.map(np.shape, jax.eval_shape(function, *args))
     assert "tpu_custom_call" in lowered.as_text() or name != "column_moments"

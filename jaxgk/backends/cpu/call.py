@@ -71,7 +71,7 @@ def _unread(waited: Sequence[Any]) -> dict[Buffer, Any]:
     return {Buffer(f"waited{position}", x.dtype, x.size): x for position, x in enumerate(waited)}
 
 
-def device_refusal() -> str | None:
+def device_refusal(_: Sequence[Any] = ()) -> str | None:
     return host.refusal()
 
 

@@ -34,6 +34,8 @@ def refusal(sweep: Sweep, deterministic: bool) -> str | None:
     """Why a sweep cannot be a kernel."""
     if max(sweep.count, *(buffer.size for buffer in (*sweep.inputs, *sweep.writes))) > MAX_ELEMENTS:
         return f"has more than {MAX_ELEMENTS} rows, or elements in one array"
+    if sweep.has_wide_indices:
+        return "has indices that need more than 32 bits"
     if sweep.local_bytes > PRIVATE_BYTES:
         return "has rows too long for shared memory"
     for statement in (s for s in sweep.statements if s.start is not None and not s.unique):

@@ -17,11 +17,12 @@ from jaxgk.options import Options
 LEAST_CAPABILITY = 9.0
 
 
-def device_refusal() -> str | None:
-    """Why the card cannot run our kernels. Like Mosaic, it goes by the default device, or else assumes an H100."""
-    capability = getattr(backend.get_default_device(), "compute_capability", str(LEAST_CAPABILITY))
-    if capability.startswith("gfx") or float(capability) < LEAST_CAPABILITY:
-        return f"is for a card of compute capability {capability}, and Mosaic GPU needs {LEAST_CAPABILITY}"
+def device_refusal(devices: Sequence[Any] = ()) -> str | None:
+    """Why the cards cannot run our kernels. Mosaic also goes by the default device, or else assumes an H100."""
+    for device in (*devices, backend.get_default_device()):
+        capability = getattr(device, "compute_capability", str(LEAST_CAPABILITY))
+        if capability.startswith("gfx") or float(capability) < LEAST_CAPABILITY:
+            return f"is for a card of compute capability {capability}, and Mosaic GPU needs {LEAST_CAPABILITY}"
     return None
 
 

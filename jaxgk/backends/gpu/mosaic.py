@@ -122,7 +122,8 @@ class _Emitter:
     def run(self, body: list[Operation]) -> None:
         actions: dict[type, Any] = {Load: self.load, Store: self.store, Shuffle: self.shuffle, Loop: self.loop}
         for operation in body:
-            mgpu.utils.warpgroup_barrier() if isinstance(operation, Barrier) else actions[type(operation)](operation)
+            # Before jax 0.12.1, LLVM may copy Mosaic's own barrier into both arms of a branch.
+            gpu.barrier() if isinstance(operation, Barrier) else actions[type(operation)](operation)
 
 
 def call(program: lanes.Program, inputs: list[Any], starts: dict[Buffer, Any]) -> list[Any]:

@@ -24,7 +24,7 @@ _COMBINE: dict[str, Any] = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minim
 _REDUCE: dict[str, Any] = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
-def device_refusal() -> None:
+def device_refusal(_: Sequence[Any] = ()) -> None:
     """Every TPU takes these kernels."""
 
 

@@ -156,8 +156,8 @@ def _reads(sweep: Sweep, values: list[Expr], row: Index, column: Index) -> tuple
 def tile(sweep: Sweep) -> Tiling:
     if all(statement.combine is None for statement in sweep.statements):
         raise Refused("has no reduction or scatter")
-    if max(buffer.size for buffer in (*sweep.inputs, *sweep.outputs)) >= 2**31:
-        raise Refused("has an array of 2**31 elements or more")
+    if sweep.has_wide_indices or max(buffer.size for buffer in (*sweep.inputs, *sweep.outputs)) >= 2**31:
+        raise Refused("has indices that need more than 32 bits")
     statements, row, column = _statements(sweep)
     tables = _scattered_tables(sweep, statements, row, column)
     arrays, gathers = _reads(sweep, [statement.value for statement in statements.values()], row, column)
