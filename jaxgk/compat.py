@@ -1,6 +1,7 @@
 """Every difference between the JAX versions that jaxgk supports, and every use of JAX's private modules."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -74,6 +75,40 @@ def lower_as(jaxpr: Closed, ctx: Any, *args: Any) -> Any:
 
 
 _lower_to_module = inspect.unwrap(mlir.lower_jaxpr_to_module)
+
+
+class Lowered:
+    """A jaxpr as a module of its own. What is `kept` must outlive it."""
+
+    def __init__(self, result: Any) -> None:
+        self._module, self.kept = result.module, result.keepalive
+        self.needs_python = bool(result.host_callbacks or result.keepalive)
+
+    @property
+    def text(self) -> str:
+        return self._module.operation.get_asm(enable_debug_info=False)
+
+    @property
+    def bytecode(self) -> bytes:
+        return mlir.module_to_bytecode(self._module)
+
+
+def as_module(jaxpr: Closed, ctx: Any) -> Lowered:
+    """For the devices of the equation that is being lowered. It has no effects."""
+    outer, types = ctx.module_context, {"in_avals": jaxpr.in_avals, "out_avals": jaxpr.out_avals}
+    keywords = {name: value for name, value in types.items() if name in inspect.signature(_lower_to_module).parameters}
+    keywords |= {name: getattr(outer, name) for name in ("backend", "axis_context", "platforms")}
+    keywords |= {"num_const_args": 0, "ordered_effects": [], "donated_args": [False] * len(jaxpr.in_avals)}
+    parameters = dataclasses.replace(outer.lowering_parameters, hoist_constants_as_args=False)
+    return Lowered(_lower_to_module("jaxgk", jaxpr, lowering_parameters=parameters, **keywords))
+
+
+def call_module(bytecode: bytes, ctx: Any, *args: Any) -> Any:
+    """Copies a module into the one that is being made, and calls it."""
+    module, outer = mlir.ir.Module.parse(bytecode), ctx.module_context
+    types = mlir.ir.SymbolTable(module.operation)["main"].type.results
+    name = mlir.merge_mlir_modules(outer.module, "jaxgk", module, outer.symbol_table)
+    return mlir.func_dialect.CallOp(types, mlir.ir.FlatSymbolRefAttr.get(name), list(args)).results
 
 
 def before_lowering(change: Callable[[str, Closed], Closed] | None) -> None:

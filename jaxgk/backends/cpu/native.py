@@ -51,6 +51,7 @@ class _Kernel(NamedTuple):
     entry: handler.Entry
     library: llvm.ResourceTracker
     linker: _Linker  # which must outlive the library
+    code: bytes
 
 
 class _Loader:
@@ -105,19 +106,28 @@ class _Loader:
         announce = self._function("revive" if self._retired else "publish")
         entry = self._retired.pop() if self._retired else _immortal(handler.Entry())
         entry.run, entry.name = library["run"], name.encode()
-        self.kernels[name] = _Kernel(entry, library, self._linker)
+        self.kernels[name] = _Kernel(entry, library, self._linker, code)
         announce(entry)
 
-    def lease(self, text: str, processor: Host) -> Lease:
-        name = hashlib.sha256(f"{processor}{text}".encode()).hexdigest()[: handler.NAME_BYTES]
+    def _lease(self, name: str) -> Lease:
         lease = self._leases.get(name)
         if lease is None:
             lease = self._leases[name] = Lease(name)
             weakref.finalize(lease, self._unleased.add, name).atexit = False
         self._unload_unused()
+        return lease
+
+    def of_text(self, text: str, processor: Host) -> Lease:
+        lease = self._lease(name := hashlib.sha256(f"{processor}{text}".encode()).hexdigest()[: handler.NAME_BYTES])
         if not self._is_loaded(name) and name not in self._compiling:
             self._compiling[name] = Compilation(text, processor)
             self._compiling[name].start()
+        return lease
+
+    def of_code(self, name: str, code: bytes) -> Lease:
+        lease = self._lease(name)
+        if not self._is_loaded(name):
+            self._load(name, code)
         return lease
 
 
@@ -131,10 +141,20 @@ def load(text: str, processor: Host) -> Lease:
     The name is a hash of the code, so an executable from JAX's persistent cache finds the same kernel or none.
     """
     with _lock:
-        return _loader().lease(text, processor)
+        return _loader().of_text(text, processor)
 
 
 def finish(lease: Lease) -> None:
     """Waits until XLA can find the kernel."""
     with _lock:
         _loader().finish(lease.name)
+
+
+def code_of(lease: Lease) -> bytes:
+    """Of a finished kernel, for `load_code` in another process."""
+    return _loader().kernels[lease.name].code
+
+
+def load_code(name: str, code: bytes) -> Lease:
+    with _lock:
+        return _loader().of_code(name, code)
