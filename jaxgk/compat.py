@@ -119,7 +119,7 @@ def before_lowering(change: Callable[[str, Closed], Closed] | None) -> None:
         is_whole = isinstance(keywords["axis_context"], sharding_impls.ShardingContext)
         return _lower_to_module(name, change(name, jaxpr) if change and is_whole else jaxpr, **keywords)
 
-    mlir.lower_jaxpr_to_module = lower if change else _lower_to_module
+    vars(mlir)["lower_jaxpr_to_module"] = lower if change else _lower_to_module
 
 
 class Module(NamedTuple):
@@ -295,7 +295,7 @@ _LOWERED = mlir.lower_fun(abs).__code__
 
 
 def _rule(primitive: core.Primitive, platform: str | None) -> Any:
-    entry = mlir._platform_specific_lowerings.get(platform, {}).get(primitive) or mlir._lowerings.get(primitive)
+    entry = mlir._platform_specific_lowerings.get(platform or "", {}).get(primitive) or mlir._lowerings.get(primitive)
     return entry and entry.rule
 
 

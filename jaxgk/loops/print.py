@@ -111,8 +111,8 @@ def _node(node: Node) -> Lines:
         case Repeat(before, test, body):
             yield from _under("repeat", [*_body(before), f"stop unless {test.name}", *_body(body)])
         case Branch(index, arms):
-            for number, arm in enumerate(arms):
-                yield from _under(f"if {index.name} is {number}", _body(arm))
+            for value, arm in enumerate(arms):
+                yield from _under(f"if {index.name} is {value}", _body(arm))
         case tree.Sort(buffer, count, length):
             yield f"sort the {count} rows of {length} words in {buffer.name}"
         case tree.SortPhase(sort, step, level, tasks=tasks):

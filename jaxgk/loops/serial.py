@@ -47,7 +47,7 @@ def dumps(root: plan.Plan) -> str:
         if id(value) in numbers:
             continue
         if isinstance(value, np.dtype):
-            entry = ["dtype", value.name]
+            entry: list[Any] = ["dtype", value.name]
         elif type(value).__name__ not in _KINDS:
             entry = ["value", value.item() if isinstance(value, np.generic) else value]
         elif parts is None:

@@ -15,10 +15,9 @@ from jaxgk.loops.statement import Stage, Statement, roots
 
 TASK = ix.axis("task", MAX_TASKS)  # the number of the task that is running
 SPLIT = ix.axis("split", MAX_TASKS)  # which share of a product's terms it has
-_node = dataclasses.dataclass(frozen=True, eq=False)
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Parallel:
     """`tasks` tasks share `count` rows, and run the stages on each block of them.
 
@@ -36,7 +35,7 @@ class Parallel:
     chosen: Buffer | None = None
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class MatrixTiles:
     """A product, a tile of registers at a time. The stage `stores` runs on the totals of each, for each split."""
 
@@ -45,7 +44,7 @@ class MatrixTiles:
     stores: Stage
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Block:
     """A stage, on the thread that has reached it. It is the first to write the `fresh` buffers."""
 
@@ -53,20 +52,20 @@ class Block:
     fresh: tuple[Buffer, ...] = ()
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Allocate:
     """From here on a buffer exists, with any contents."""
 
     buffer: Buffer
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Copy:
     to: Buffer
     source: Buffer
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Swap:
     """Two buffers exchange their memory."""
 
@@ -74,7 +73,7 @@ class Swap:
     source: Buffer
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Serial:
     """A counted loop. With `tasks`, its steps are independent, and so many tasks share them."""
 
@@ -84,7 +83,7 @@ class Serial:
     tasks: int = 0
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Repeat:
     """Runs `before`, and then `body` and all this again if `test` is true."""
 
@@ -93,7 +92,7 @@ class Repeat:
     body: list[Node]
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
     """An index past the end takes the last arm."""
 
@@ -101,7 +100,7 @@ class Branch:
     arms: list[list[Node]]
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Sort:
     """Sorts the rows of a buffer in place, as signed integers."""
 
@@ -111,7 +110,7 @@ class Sort:
     pitch: int
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class SortPhase:
     """One `step` of a sort on the `blocks` of each row, whose groups are cut into `shares`."""
 
@@ -125,7 +124,7 @@ class SortPhase:
     tasks: int = 1
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class HostCall:
     """Calls the Python function whose number is in `function`."""
 

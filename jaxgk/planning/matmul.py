@@ -149,7 +149,7 @@ def of(eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> tuple[Product, Defin
     """The product among some equations. None unless every output is a map over its elements."""
     (eqn,) = (eqn for eqn in eqns if eqn.primitive.name in PRODUCTS)
     product = defined(eqn, outputs, definer := Definer(eqns, set(eqn.outvars)))
-    return product and (product, definer)
+    return (product, definer) if product else None
 
 
 def defined(eqn: JaxprEqn, outputs: Sequence[Var], definer: Definer) -> Product | None:

@@ -39,7 +39,7 @@ def _of_nothing(eqn: JaxprEqn) -> Callable[..., Any] | None:
     return (lambda operand, *_, **__: operand) if name in SCATTERS and not size(updates_of(eqn)) else None
 
 
-def _piece_by_piece(aval: Any, *pieces: Any, dimension: int | None = None, axis: int | None = None) -> Any:
+def _piece_by_piece(aval: Any, *pieces: Any, dimension: int | None = None, axis: int = 0) -> Any:
     whole, start, along = unfilled(aval), 0, axis if dimension is None else dimension
     for piece in pieces:
         piece = lax.expand_dims(piece, [along]) if dimension is None else piece

@@ -100,11 +100,13 @@ def _tridiagonal(below: Any, diagonal: Any, above: Any, b: Any) -> Any:
     # A last row of zeros is never the pivot, and brings the real last one out.
     later = tuple(lax.pad(x, zero, [(-1, 1, 0), *[(0, 0, 0)] * (x.ndim - 1)]) for x in (below, diagonal, above, b))
     rows = lax.scan(eliminate, (diagonal[0], above[0], zero, b[0]), later)[1]
-    (*_, is_singular), x = lax.scan(substitute, (*[jnp.zeros_like(b[0])] * 2, False), rows, reverse=True)
+    (_, _, is_singular), x = lax.scan(
+        substitute, (jnp.zeros_like(b[0]), jnp.zeros_like(b[0]), False), rows, reverse=True
+    )
     return jnp.where(is_singular, complex(np.nan, np.nan) if jnp.iscomplexobj(b) else np.nan, x)
 
 
-_OF_SMALL = {"cholesky": _cholesky, "triangular_solve": _triangular_solve, "lu": _lu}
+_OF_SMALL: dict[str, Callable[..., Any]] = {"cholesky": _cholesky, "triangular_solve": _triangular_solve, "lu": _lu}
 _OF_NARROW = {name: getattr(orthogonal, name) for name in ("geqrf", "ormqr", "householder_product")}
 
 

@@ -62,7 +62,8 @@ def ormqr(a: Any, taus: Any, c: Any, *, left: bool, transpose: bool) -> Any:
 
 
 def householder_product(a: Any, taus: Any) -> Any:
-    return ormqr(a, taus, jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape), left=True, transpose=False)
+    identity = jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype)
+    return ormqr(a, taus, jnp.broadcast_to(identity, a.shape), left=True, transpose=False)
 
 
 def _diagonal(a: Any) -> Any:

@@ -1,7 +1,8 @@
 """Makes one kernel of each loop, with the branches and loops in it and the work around it that suits it."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -34,7 +35,7 @@ class _Planner:
     def __init__(self, context: Context) -> None:
         self.outside = context
         self.inside = context.replace(is_enclosed=True, target=context.target.inside_a_kernel)
-        self.opened = functools.cache(lambda eqn: opening.opened(eqn, self.inside))
+        self.opened: Callable[[JaxprEqn], Any] = functools.cache(lambda eqn: opening.opened(eqn, self.inside))
 
     def kernel(self, eqns: Sequence[JaxprEqn], outputs: Sequence[Var], owned: Collection[Var] = ()) -> Kernel:
         kernel, target = Kernel(eqns, outputs, self.outside.target.name, holds_loops=True), self.inside.target

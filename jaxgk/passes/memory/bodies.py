@@ -93,8 +93,10 @@ def passages(holder: JaxprEqn, count: int | None = None) -> dict[Axis, Passage]:
             is_new = all(passage.dimensions.get(var) != dimension for passage in found.values())
             if extent > 1 and count in (None, extent) and is_new and (way := search.passage(var, dimension, extent)):
                 sides = (holder.invars, holder.outvars)
-                dims = (tuple(way.dimensions.get(a) if isinstance(a, Var) else None for a in side) for side in sides)
-                found[Axis(*dims)] = way
+                operands, results = (
+                    tuple(way.dimensions.get(a) if isinstance(a, Var) else None for a in s) for s in sides
+                )
+                found[Axis(operands, results)] = way
     return found
 
 

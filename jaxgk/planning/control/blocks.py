@@ -120,7 +120,7 @@ def _invariants(loop: Loop, most_bytes: int) -> list[JaxprEqn]:
 
 def hoisted(items: list[Item], most_bytes: int) -> list[Item]:
     """With the work that is the same in every step before its loop, unless its result is too large to keep."""
-    changed = []
+    changed = list[Item]()
     for item in items:
         for part in () if isinstance(item, JaxprEqn) else item.parts:
             part[:] = hoisted(part, most_bytes)

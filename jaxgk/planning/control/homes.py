@@ -112,7 +112,7 @@ class _Homes:
 
     def rewritten(self, body: list[Node], depth: float = 0) -> list[Node]:
         """Without the copies that now do nothing. `depth` counts the loops around, and is negative inside a task."""
-        changed = []
+        changed = list[Node]()
         for node in body:
             if isinstance(node, Plan):
                 pairs = ((source, result) for source in tree.reads(node) for result in node.body.outputs)

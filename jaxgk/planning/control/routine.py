@@ -1,6 +1,7 @@
 """Nested blocks as one routine: what is stored, in which order, and which statements are worth threads."""
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -265,7 +266,7 @@ class _Grouper:
                     splits = matmul.splits(node.body, self.target)
                     node = Plan(node.body, splits, Merge.PRIVATE if splits > 1 else None)
                 is_task = is_alone or (isinstance(node, Serial) and node.tasks > 0)
-                nodes.append(tree.with_parts(node, lambda part, is_task=is_task: self.grouped(part, is_task)))
+                nodes.append(tree.with_parts(node, functools.partial(self.grouped, is_alone=is_task)))
         return nodes
 
 
@@ -292,8 +293,8 @@ def of(
     layouts = {var: order for var, order in layouts.items() if var not in given and var not in outputs}
     statements = _Statements(items, _stored(items, [*copies, *outputs], layouts, target), layouts, target)
     body, buffers = statements.nodes(items), {var: statements.definer.buffer(var) for var in (*inputs, *outputs)}
-    sides = ([buffers[var] for var in side] for side in (inputs, outputs))
-    routine = Routine(_Grouper(body, [buffers[var] for var in outputs], target).grouped(body), *sides, {})
+    read, written = ([buffers[var] for var in side] for side in (inputs, outputs))
+    routine = Routine(_Grouper(body, written, target).grouped(body), read, written, {})
     routine = homes.assigned(routine, [buffers[var] for var in inputs if var in owned], target)
     routine = dataclasses.replace(routine, body=_with_fewer_tasks(routine.body, arena.of(routine), target))
     partials = (node.scratch_bytes for node in tree.nodes(routine.body) if isinstance(node, Plan))

@@ -140,7 +140,7 @@ class _Nest:
         terms = [(statement, at | point) for point in scope.points(others) for statement in target.statements]
         # Several terms meet each other first, so that the register waits for one operation only.
         chain, last = (before, None) if len(terms) == 1 else (None, before)
-        values = []
+        values = list[Value]()
         for statement, point in terms:
             mask = None if self.schedule.vector in axes else scope.tail_mask(point)
             is_product = is_rounded_sum(statement) and statement.value.op == "mul"
@@ -150,7 +150,7 @@ class _Nest:
             value = b.splat(scope.value(statement.value, point), self.lanes)
             value = b.select(mask, value, self._identity(statement)) if mask else value
             values, chain = (values, value) if is_product and not chain else ([*values, value], chain)
-        total = arithmetic.meeting(b, how, [*[chain] * bool(chain), *values])
+        total = arithmetic.meeting(b, how, [chain, *values] if chain else values)
         return arithmetic.binary(b, how, last, total) if last else total
 
     def _write(self, scope: Scope, run: list[_Target], point: Point, values: list[Value]) -> None:
