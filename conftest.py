@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -6,6 +7,7 @@ from unittest import mock
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "agg")
+gc.set_threshold(50_000)  # JAX's caches make a large heap, which each full collection goes through
 
 # With the CUDA plugin installed only to compile, JAX must not look for a GPU.
 if importlib.util.find_spec("jax_cuda13_plugin") and not shutil.which("nvidia-smi"):

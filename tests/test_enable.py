@@ -101,6 +101,7 @@ def test_script_runs_under_the_switch(tmp_path):
     assert subprocess.check_output(command, text=True).split() == ["__main__", "--steps", "3", "True"]
 
 
+@pytest.mark.slow
 def test_equinox_trains_as_under_jit(loaded):
     eqx = pytest.importorskip("equinox")
 

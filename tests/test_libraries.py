@@ -29,6 +29,7 @@ def test_library_program_agrees(name):
     check(*libraries.CASES[name](0.13))
 
 
+@pytest.mark.slow
 def test_training_follows_the_loss_curve_of_jit():
     nn, optax = pytest.importorskip("flax.linen"), pytest.importorskip("optax")
     model = nn.Sequential([nn.Dense(64), nn.LayerNorm(), nn.gelu, nn.Dense(10)])

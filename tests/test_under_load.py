@@ -53,6 +53,7 @@ print('done' if sizes[1] - sizes[0] < 2**20 else sizes)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_process(case, tmp_path):
     (script := tmp_path / "script.py").write_text(START + CASES[case])
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120, check=False)

@@ -140,7 +140,7 @@ def _convert(z: Any, new_dtype: Any, **_: Any) -> Any:
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{"mul": multiply, "div": divide, "square": _square, "pow": _pow},
     **{"exp": _exp, "log": _log, "sqrt": _sqrt, "abs": _abs},
-    "conj": lambda z: (z[0], -z[1]),
+    "conj": lambda z: (z[0], -z[1]) if isinstance(z, tuple) else (z, const(0, z.dtype)),
     "real": lambda z: z[0],
     "imag": lambda z: z[1],
     "complex": lambda a, b: (a, b),

@@ -42,6 +42,7 @@ def test_no_access_leaves_its_buffer(seed):
         jax.block_until_ready(optimized(*wild))
 
 
+@pytest.mark.slow
 def test_array_past_2_to_the_31_elements():
     rows, columns = 2**15 + 3, 2**16
     x = jax.jit(lambda: jnp.zeros((rows, columns), jnp.int8).at[-1, -2].set(5).at[-2, 1].set(7))()

@@ -70,6 +70,7 @@ def test_auto_makes_no_pallas_kernel():
 
 
 @pytest.mark.parametrize("name", [*workloads.CASES, *reports.CASES])
+@pytest.mark.slow
 def test_workloads_lower(name):
     function, args = (workloads.CASES | reports.CASES)[name](0.1)
     lowered = devices.lower_for_tpu(jaxgk.optimize(function, backend="kernels"), *args)

@@ -29,6 +29,6 @@ def check(seed):
     chex.assert_trees_all_equal(lowered.compile()(*map(jnp.array, args)), expected)
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 10)) for n in range(COUNT)])
 def test_loops_give_what_jit_gives(seed):
     check(seed)

@@ -51,7 +51,7 @@ def examples(count, shard=0):
 SEEDS, STEPS = st.integers(0, 2**32), st.lists(st.sampled_from(whole_programs.STEPS), min_size=3, max_size=10)
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(SHARDS)])
 def test_cpu_results_are_exact(shard):
     kernels = []
 

@@ -131,6 +131,7 @@ def test_short_sum_is_written_out_in_every_copy():
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_checkpoint_keeps_a_product_whose_maximum_it_keeps(place):
     def function(weights, x, one):
         saved = []

@@ -68,8 +68,9 @@ def test_own_reducer_of_several_arrays(axes):
     chex.assert_trees_all_equal(in_kernels(function, *args), jax.jit(function)(*args))
 
 
-def test_own_reducer_over_windows():
+@pytest.mark.parametrize("start", [-np.inf, 2.0])
+def test_own_reducer_over_windows(start):
     def function(x):
-        return lax.reduce_window(x, -np.inf, jnp.logaddexp, (3, 4), (2, 1), [(1, 1), (2, 0)], None, (1, 2))
+        return lax.reduce_window(x, start, jnp.logaddexp, (3, 4), (2, 1), [(1, 1), (2, 0)], (2, 1), (1, 2))
 
     assert_close(in_kernels(function, normal(21, 30)), jax.jit(function)(normal(21, 30)))

@@ -32,6 +32,7 @@ def planned(function, *args, tolerance=2e-4, **options):
 
 
 @pytest.mark.parametrize("name", workloads.MEMORY)
+@pytest.mark.slow
 def test_defaults_save_memory_through_products(name):
     function, args = workloads.MEMORY[name](0.267)  # an odd size, so that tiles leave a remainder
     report = planned(function, *args)
@@ -114,6 +115,7 @@ def test_long_scan_runs_in_segments(scale):
     assert len(equations(report, "scan")) > 2
 
 
+@pytest.mark.slow
 def test_network_with_batch_statistics_is_checkpointed():
     function, (weights, x) = memory.batch_statistics_grad(1 / 8)
     limit = temporaries(jax.jit(function), weights[:16], x) // 3

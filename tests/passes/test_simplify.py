@@ -36,6 +36,7 @@ def test_checkpoint_under_a_gradient_is_kept_and_its_body_optimized():
     assert_close(run_kernels(gradient, x), e * (1 - np.tanh(e) ** 2))
 
 
+@pytest.mark.slow
 def test_long_chain_reaches_no_recursion_limit():
     def program(xp, x):
         for step in range(1500):

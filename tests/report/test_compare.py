@@ -89,6 +89,7 @@ def test_both_sides_are_given_donations_and_the_caller_keeps_its_arrays():
     assert 0.9 * x.nbytes < result.jit.peak_bytes < 1.5 * x.nbytes  # the copy that only a donation forces
 
 
+@pytest.mark.slow
 def test_baseline_has_no_kernels_even_if_the_function_calls_an_optimized_one():
     inner = jaxgk.optimize(lambda x: jnp.sort(x[:, None] * x, 1).sum(0), memory_limit="4MiB")
     result = jaxgk.compare(lambda x: inner(x) + 1)(normal(2000))

@@ -82,6 +82,7 @@ def test_empty_programs_plot(function):
     assert any("as rewritten" in text for text in texts(report.plot_graph()))
 
 
+@pytest.mark.slow
 def test_sweep_of_limits_is_measured_and_plotted():
     def loss(x, w):
         return jax.nn.logsumexp(x @ w, 1).mean()

@@ -12,6 +12,7 @@ import pytest
 from jax._src import compilation_cache, config
 
 import jaxgk
+from jaxgk.ops import registry
 from jaxgk.staging import cache, door, store
 from tests.helpers import assert_close, normal, wide
 
@@ -19,7 +20,8 @@ X = normal(600, 300)
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "EXPANSIONS", {})
     with config.compilation_cache_dir(str(tmp_path)), config.persistent_cache_min_compile_time_secs(0):
         yield tmp_path / "jaxgk"
     compilation_cache.reset_cache()

@@ -29,6 +29,7 @@ def check(process):
     assert "Wrap it in jax.shard_map" in report["automatic"]
 
 
+@pytest.mark.slow
 def test_training_step_saves_memory_on_each_of_four_devices():
     check(start(4))
 

@@ -49,13 +49,12 @@ def _cumlogsumexp(narrow: Any, *, axis: int, reverse: bool) -> Any:
     return lax.slice_in_dim(whole, 0, length, axis=axis).astype(narrow.dtype)
 
 
-def _folded(jaxpr: Any, terms: Sequence[Any], starts: Sequence[Any], dims: Sequence[int]) -> Any:
+def _folded(reducer: Callable[..., Any], terms: Sequence[Any], starts: Sequence[Any], dims: Sequence[int]) -> Any:
     """Over the axes that the terms have before their last `dims`, in order, as XLA does."""
-    reducer = mapped(functools.partial(evaluate, jaxpr), len(dims))
 
     def fold(totals: Any, terms: Any) -> Any:
         if terms[0].ndim == len(dims):
-            return reducer(*totals, *terms)
+            return mapped(reducer, len(dims))(*totals, *terms)
         return lax.scan(lambda totals, terms: (fold(totals, terms), None), totals, terms)[0]
 
     return fold([lax.broadcast(start, dims) for start in starts], terms)
@@ -64,13 +63,20 @@ def _folded(jaxpr: Any, terms: Sequence[Any], starts: Sequence[Any], dims: Seque
 def _reduce(dims: Sequence[int], *operands: Any, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> Any:
     half, count = len(operands) // 2, len(dimensions)
     terms = [jnp.moveaxis(x, sorted(dimensions), range(count)) for x in operands[:half]]
-    return _folded(jaxpr, terms, operands[half:], dims)
+    return _folded(functools.partial(evaluate, jaxpr), terms, operands[half:], dims)
 
 
 def _reduce_window(dims: Sequence[int], *operands: Any, jaxpr: Any, **params: Any) -> Any:
-    arrays, starts = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    terms = [places_in_windows(x, start, dims, **params) for x, start in zip(arrays, starts, strict=True)]
-    return _folded(jaxpr, terms, starts, dims)
+    """Like XLA it passes over padding, which matters if the start is not the reducer's identity."""
+    half = len(operands) // 2
+
+    def reducer(*values: Any) -> list[Any]:
+        *pair, is_real = values
+        return [lax.select(is_real, new, old) for new, old in zip(evaluate(jaxpr, *pair), pair, strict=False)]
+
+    arrays = *operands[:half], jnp.ones(operands[0].shape, bool)
+    terms = [places_in_windows(x, x.dtype.type(0), dims, **params) for x in arrays]
+    return _folded(reducer, terms, operands[half:], dims)
 
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
