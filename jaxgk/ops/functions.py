@@ -6,8 +6,8 @@ from jaxgk.loops.expr import Expr, rewrite
 from jaxgk.ops import elementary, gamma
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = elementary.EXPANSIONS | {"lgamma": gamma.lgamma, "digamma": gamma.digamma}
-# What a `rarely` computes, one element at a time, where the C library has no such function.
-RARE_PATHS = {"digamma": gamma.reflected_digamma}
+# What a `rarely` computes. Its other names are the C library's.
+RARE_PATHS = {"lgamma": gamma.reflected_lgamma, "digamma": gamma.reflected_digamma}
 
 
 def expand(roots: Iterable[Expr]) -> list[Expr]:

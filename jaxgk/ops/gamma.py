@@ -67,7 +67,7 @@ def _is_plain(x: Expr) -> Expr:
     return (x >= np.finfo(x.dtype).tiny) & (x < np.inf)
 
 
-def lgamma(x: Expr) -> Expr:
+def _positive_lgamma(x: Expr) -> Expr:
     is_small, (high, low) = x < 1, pieces(_DIGITS.exp(-1), x.dtype, 2)
     scaled, error = exact_product(x, high)  # its logarithm is log(x) - 1, with no cancellation
     inverse = 1 / x
@@ -75,8 +75,19 @@ def lgamma(x: Expr) -> Expr:
     t, zero = select(is_small, x - 1, x - 2), select(is_small, x, x - 1)
     near = fma(t * zero, _fitted("lgamma_near", t), select(is_small, -logarithm, 0))
     tail = fma(inverse, _fitted("lgamma_far", inverse * inverse), math.log(2 * math.pi) / 2 - 0.5)
-    value = select(x < 3, near, fma(x - 0.5, logarithm, tail))
-    return apply("rarely", ~_is_plain(x), x, value, attr="lgamma")
+    return select(x < 3, near, fma(x - 0.5, logarithm, tail))
+
+
+def lgamma(x: Expr) -> Expr:
+    return apply("rarely", ~_is_plain(x), x, _positive_lgamma(x), attr="lgamma")
+
+
+def reflected_lgamma(narrow: Expr) -> Expr:
+    """For arguments that are not plain. It is in float64, since its two terms cancel."""
+    x = convert(narrow, F64)
+    sine = abs(apply("sin", (x - apply("roundeven", x)) * math.pi))
+    value = -log(sine * (1 / math.pi)) - _positive_lgamma(1 - x)
+    return convert(select(sine.eq(0) | abs(x).eq(np.inf), np.inf, value), narrow.dtype)
 
 
 def _positive_digamma(x: Expr) -> Expr:
@@ -91,7 +102,6 @@ def digamma(x: Expr) -> Expr:
 
 
 def reflected_digamma(narrow: Expr) -> Expr:
-    """For any argument. It is in float64, since its two terms cancel."""
     x = convert(narrow, F64)
     turn = x - apply("roundeven", x)
     value = _positive_digamma(1 - x) - math.pi / apply("tan", turn * math.pi)

@@ -91,7 +91,8 @@ def of_steps(program: Program, costs: CostModel) -> float:
     total = 0.0
     for eqn in program.eqns:
         inner = sum(of_steps(body, costs) for body in bodies(eqn))
-        total += trips(eqn) * inner + of_equation(eqn, costs) * (not inner) + costs.dispatch / 8
+        own = of_equation(eqn, costs) * (4 if eqn.primitive.name == "sort" else 1)  # it calls a comparator
+        total += (trips(eqn) * inner or own) + costs.dispatch / 8
     return total
 
 

@@ -64,7 +64,7 @@ def test_own_reducer_of_several_arrays(axes):
     def function(x, y):
         return lax.reduce((x, y), (-np.inf, 0), first_best, axes)
 
-    args = whole(7, 20, 9), whole(7, 20, 9, dtype="int32", seed=1)
+    args = whole(3, 20, 4), whole(3, 20, 4, dtype="int32", seed=1)
     chex.assert_trees_all_equal(in_kernels(function, *args), jax.jit(function)(*args))
 
 

@@ -33,7 +33,7 @@ ROUTINES = {
 }
 
 
-@pytest.mark.parametrize(("side", "dtype"), [(3, "float32"), (12, "float32"), (4, "complex64")])
+@pytest.mark.parametrize(("side", "dtype"), [(3, "float32"), (10, "float32"), (4, "complex64")])
 @pytest.mark.parametrize("name", ROUTINES)
 def test_as_accurate_as_lapack_when_ill_conditioned(name, side, dtype):
     def function(a):
@@ -76,7 +76,7 @@ def test_singular_and_nan_matrices_give_no_finite_inverse():
     np.testing.assert_array_equal(kinds(without_lapack(function, a)), kinds(jax.jit(function)(a)))
 
 
-@pytest.mark.parametrize("side", [1, 2, 5, 18])
+@pytest.mark.parametrize("side", [1, 2, 5, 14])
 def test_eigenvalues_at_the_edges(side):
     a = matrices(6, side, 10)
     a[1], a[2], a[3], a[4] = 0, a[2] * 1e30, a[3] * 1e-30, np.ones((side, side))
@@ -86,8 +86,9 @@ def test_eigenvalues_at_the_edges(side):
     np.testing.assert_allclose(without_lapack(jnp.linalg.eigvalsh, a) / scale, expected / scale, atol=3e-5)
 
 
-def test_eigenvectors_stay_with_lapack():
-    assert "lapack" in jaxgk.optimize(jnp.linalg.eigh, backend="kernels").lower(matrices(70, 3, 9)).as_text()
+@pytest.mark.parametrize(("function", "side"), [(jnp.linalg.eigh, 3), (jnp.linalg.eigvalsh, 16), (jnp.linalg.inv, 32)])
+def test_eigenvectors_and_larger_matrices_stay_with_lapack(function, side):
+    assert "lapack" in jaxgk.optimize(function).lower(matrices(70, side, 9)).as_text()
 
 
 @pytest.mark.parametrize("shape", [(2, 50, 3), (2, 3, 6)])

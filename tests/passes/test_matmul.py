@@ -132,3 +132,9 @@ def test_sum_in_a_loop_is_accumulated_in_place():
 def test_what_xla_keeps(shapes, dtype, options, words):
     (left,) = jaxgk.explain(jnp.dot, **options)(*(spec(*shape, dtype=dtype) for shape in shapes)).left_to_xla
     assert words in left.reason
+
+
+@pytest.mark.parametrize("rows", [7, 32])
+def test_few_rows_stream_a_wide_matrix(rows):
+    x, w = whole(rows, 333), whole(333, 1008, seed=1)
+    assert_close(run_guarded(3, jnp.matmul, x, w), x @ w, 0)

@@ -87,4 +87,6 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
         return None
     if name == "cumlogsumexp":
         return _cumlogsumexp
+    if size(eqn.outvars[0]) < LANES and size(eqn.invars[0]) > LANES**2:  # too few for vectors, and XLA may reorder it
+        return None
     return functools.partial(_reduce if name == "reduce" else _reduce_window, shape(eqn.outvars[0]))

@@ -1,5 +1,6 @@
 """Factorisations and solves of small matrices as loops over their columns. A batch takes each step together."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from jaxgk.passes.canonical import orthogonal
 from jaxgk.passes.canonical.steps import at, mapped, put, steps
 
 LARGEST = 32  # side; beyond it, LAPACK's blocked routines are as fast as a vector of matrices
+# Operations for each element and column. Whole rows are worked on and masked, which takes more than LAPACK does.
+_EFFORT = {"cholesky": 1 / 3, "eigh": 8, "qr": 2, "geqrf": 2}
+WORK_PER_MATRIX, WORK_PER_CALL = 12_000, 100_000  # that fit in the time which LAPACK loses on each
 _TYPES = tuple(map(np.dtype, ("f4", "f8", "c8", "c16")))
 
 
@@ -110,6 +114,12 @@ _OF_SMALL: dict[str, Callable[..., Any]] = {"cholesky": _cholesky, "triangular_s
 _OF_NARROW = {name: getattr(orthogonal, name) for name in ("geqrf", "ormqr", "householder_product")}
 
 
+def _is_quicker_in_lapack(eqn: JaxprEqn) -> bool:
+    (*batch, _, columns), written = shape(eqn.invars[0]), size(eqn.outvars[0])
+    work = _EFFORT.get(eqn.primitive.name, 1) * columns * written
+    return work > math.prod(batch) * WORK_PER_MATRIX + WORK_PER_CALL
+
+
 def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     name, params = eqn.primitive.name, eqn.params
     if name == "lu_pivots_to_permutation":
@@ -122,6 +132,8 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
         solve = mapped(_tridiagonal, len(shape(eqn.invars[0])) - 1)
         return None if params.get("perturb_singular") else lambda *operands, **_: solve(*operands)
     rows, columns = shape(eqn.invars[0])[-2:]
+    if _is_quicker_in_lapack(eqn):
+        return None
     if name == "qr":
         is_narrow = max(columns, shape(eqn.outvars[0])[-1]) <= LARGEST
         return compat.lowering_function(eqn, None) if is_narrow and not params["pivoting"] else None

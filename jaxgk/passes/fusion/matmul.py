@@ -4,7 +4,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.kernel import Kernel, contents, is_straight
 from jaxgk.graph.program import Program, needed_for, producers, users
-from jaxgk.loops.expr import BF16
+from jaxgk.loops.expr import BF16, F64
 from jaxgk.loops.index import SHORT
 from jaxgk.ops import accumulations
 from jaxgk.ops.atoms import size, variables
@@ -41,7 +41,7 @@ def refusal(eqn: JaxprEqn, context: Context) -> str | None:
         return None
     if multiplications < (context.call_cost / 3 if context.in_loop else SMALLEST) or min(rows, columns) <= SHORT:
         return "is too small a product to gain from a kernel"
-    if min(rows, columns, terms) >= LIBRARY_SIDE:
+    if min(rows, columns, terms) >= LIBRARY_SIDE and eqn.outvars[0].aval.dtype != F64:
         return "is a large product, which XLA's library runs at the processor's peak"
     if eqn.primitive.name == "dot_general" and all(atom.aval.dtype == BF16 for atom in eqn.invars):
         return "multiplies bfloat16, for which XLA's library may have faster instructions"

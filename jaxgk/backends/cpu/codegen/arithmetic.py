@@ -168,24 +168,23 @@ def to_memory(b: Builder, x: Value, dtype: np.dtype, is_rounded: bool = True) ->
     return convert(b, x, memory_type(dtype))
 
 
-def _function(b: Builder, name: str, dtype: np.dtype, count: int) -> str:
-    """The name of a function of scalars, from the C library or else written here."""
-    element, symbol = constant(0, dtype).type, name + "f" * (dtype == F32)
-    if name not in functions.RARE_PATHS:
-        b.declarations.add(f"declare {element} @{symbol}({', '.join([element] * count)})")
-        return symbol
-    own, values = Builder(b.host), {(x := Expr.make("argument", dtype)): Value("%x", dtype)}
-    for node in walk(functions.expand([functions.RARE_PATHS[name](x)])):
+def _out_of_line(b: Builder, name: str, x: Value) -> Value:
+    """A rare path, as a function that all its uses share."""
+    own, values = Builder(b.host), {(argument := Expr.make("argument", x.dtype)): x._replace(name="%x")}
+    for node in walk(functions.expand([functions.RARE_PATHS[name](argument)])):
         values[node] = values.get(node) or emit(own, node, [values[arg] for arg in node.args])
-    text = own.text(f"define internal {element} @rare.{symbol}({element} %x) #0", str(values[node]))
+    function = f"{x.type} @{name}.{x.dtype}.{x.lanes}"
+    text = own.text(f"define internal {function}({values[argument]}) #0", str(values[node]))
     b.declarations.update([*own.declarations, text])
-    return f"rare.{symbol}"
+    return x._replace(name=b.named(f"call {function}({x})"))
 
 
-def _by_lane(b: Builder, name: str, args: list[Value]) -> Value:
+def _libm(b: Builder, name: str, args: list[Value]) -> Value:
+    """Calls the C library for each lane."""
     args = b.alike(*args)
     dtype, lanes, element = args[0].dtype, args[0].lanes, args[0]._replace(lanes=0).type
-    name = _function(b, name, dtype, len(args))
+    name += "f" if dtype == F32 else ""
+    b.declarations.add(f"declare {element} @{name}({', '.join([element] * len(args))})")
 
     def call(scalars: list[Value]) -> Value:
         # Without `nobuiltin`, LLVM would evaluate some calls itself, to other bits than the rest.
@@ -207,7 +206,8 @@ def _rarely(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
     otherwise = b.alike(otherwise, condition, *args)[0]
     result = b.variable(otherwise)
     with b.when(b.any(condition), is_rare=True):
-        b.set(result, b.select(condition, _by_lane(b, name, args), otherwise))
+        value = _out_of_line(b, name, *args) if name in functions.RARE_PATHS else _libm(b, name, args)
+        b.set(result, b.select(condition, value, otherwise))
     return b.take(result)
 
 
@@ -246,7 +246,7 @@ def emit(b: Builder, node: Expr, args: list[Value]) -> Value:
         case "scale":
             return args[2]
         case "libm":
-            return _by_lane(b, node.attr, args)
+            return _libm(b, node.attr, args)
         case "rarely":
             return _rarely(b, node.attr, *args)
     raise NotImplementedError(f"the cpu back end has no instruction for {op}")

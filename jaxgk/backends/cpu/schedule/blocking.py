@@ -11,7 +11,8 @@ from jaxgk.loops.index import LANES, Index, points
 from jaxgk.loops.plan import MAX_TASKS, Product
 from jaxgk.planning.targets import cpu
 
-TERMS = 256  # in one chunk, whose sum is taken in registers. With the splits, this alone decides the bits.
+TERMS = 256  # in one chunk, whose sum is taken in registers. With the splits, chunks alone decide the bits.
+STREAMS = 32  # terms in a chunk that is read where it is: so many rows the hardware can fetch ahead
 BLOCK_BYTES = 128 * 1024  # of the left operand's copy, and of the unfinished sums
 MAX_TILE_ROWS = 12
 FEW_ROWS = 32
@@ -132,9 +133,17 @@ def _task() -> float:
     return cpu().task / 8
 
 
+def _is_by_rows(product: Product) -> bool:
+    """Whether the right operand is a matrix that is too large for the cache, with a row for each term."""
+    right = product.right
+    is_large = right.op == "load" and right.attr.nbytes > cpu().cache_bytes
+    return is_large and any(right.args[0].stride(axis) == 1 for axis in product.columns[-1:])
+
+
 def choose(product: Product, splits: int, host: Host) -> Blocking:
     itemsize, count = product.total.dtype.itemsize, points(product.rows)
-    lanes, terms = host.vector_bytes // itemsize, _cut("terms", product.terms, TERMS, LANES)
+    is_streamed = count <= FEW_ROWS and _is_by_rows(product)
+    lanes, terms = host.vector_bytes // itemsize, _cut("terms", product.terms, STREAMS if is_streamed else TERMS, LANES)
     widths = range(host.registers // 8 * lanes, lanes, -lanes)
     # Whole panels can be read where they are, which is all that a few rows have time for.
     even = (width for width in widths if count <= FEW_ROWS and points(product.columns) % width == 0)
