@@ -91,3 +91,11 @@ def test_many_computed_pieces_are_written_straight_to_their_places(is_computed):
 
     report = rewritten(program, *(normal(9000, 2 + n % 3, seed=n) for n in range(12)), backend="auto")
     assert bool(equations(report, "concatenate")) != is_computed
+
+
+def test_gradient_of_a_tied_embedding_has_no_transpose():
+    def loss(table, ids):
+        return jnp.tanh(table[ids] @ table.T).sum()
+
+    report = jaxgk.explain(jax.grad(loss))(spec(900, 40), spec(2, 30, dtype="int32"))
+    assert "transpose" not in [eqn.primitive.name for eqn in report.jaxpr_before.eqns]

@@ -67,6 +67,11 @@ class Simplifier(Inliner):
             return same
         if name == "dot_general":
             eqn = self._through_transpose(self._through_transpose(eqn, 0), 1)
+        if name == "transpose" and (first := self._view(eqn.invars[0], ("transpose",))):
+            order = tuple(first.params["permutation"][d] for d in eqn.params["permutation"])
+            if list(order) == sorted(order):
+                return first.invars
+            eqn = eqn.replace(invars=first.invars, params=eqn.params | {"permutation": order})
         if _only_moves_unit_axes(eqn):
             return self._reshape(eqn)
         if name == "convert_element_type" and isinstance(eqn.invars[0], Literal) and eqn.invars[0].val == 0:
