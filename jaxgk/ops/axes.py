@@ -14,7 +14,7 @@ from jaxgk.loops import index as ix
 from jaxgk.loops.expr import DTYPES, Expr, held_as
 from jaxgk.ops import accumulations
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, SCATTERS
-from jaxgk.ops.atoms import Atom, shape, size
+from jaxgk.ops.atoms import Atom, shape
 from jaxgk.ops.elementwise import WITHOUT_EXPRESSION
 from jaxgk.ops.pairs import part_type
 from jaxgk.ops.rules import KEY_VIEWS, RULES, Read
@@ -147,8 +147,6 @@ def of(eqn: JaxprEqn) -> list[Axis]:
         or any(0 in shape(a) or not isinstance(part_type(a.aval.dtype), np.dtype) for a in atoms)
     ):
         return []
-    if name == "dynamic_update_slice" and size(eqn.invars[0]) >= 2 * size(eqn.invars[1]):
-        return []  # whole, it is done in place; in pieces, all of its operand would be copied
     if (dims := _untouched(eqn)) is not None:
         moving = [[d if shape(atom) and shape(atom)[d] > 1 else None for atom in eqn.invars] for d in dims]
         return [Axis(tuple(operands), (d,) * len(eqn.outvars)) for d, operands in zip(dims, moving, strict=True)]

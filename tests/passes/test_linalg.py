@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxgk
+from tests.helpers import spec, temporaries
 from tests.test_special_values import kinds
 
 
@@ -43,6 +44,11 @@ def test_as_accurate_as_lapack_when_ill_conditioned(name, side, dtype):
     exact = ROUTINES[name](np, a.astype(np.result_type(a, np.float64)))
     ours, theirs = (np.linalg.norm(got - exact) for got in (without_lapack(function, a), jax.jit(function)(a)))
     assert ours <= 2 * theirs + 1e-6 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("function", [jnp.linalg.cholesky, jnp.linalg.inv])
+def test_batch_goes_through_all_its_steps_a_few_matrices_at_a_time(function):
+    assert temporaries(jaxgk.optimize(function), spec(100_000, 4, 4)) < 2**20
 
 
 def test_pivots_are_lapacks():

@@ -17,7 +17,7 @@ from jaxgk.passes.context import log
 from jaxgk.passes.memory import bodies as through
 from jaxgk.passes.memory import region as regions
 from jaxgk.passes.memory import tile_loops
-from jaxgk.passes.memory.graph import Graph
+from jaxgk.passes.memory.graph import Graph, of_whole_arrays
 from jaxgk.planning import work
 from jaxgk.planning.targets import Target
 
@@ -107,7 +107,7 @@ class _Graph(Graph):
         eqn = self.eqns[number]
         if _stays_on_one_thread(eqn) or eqn.primitive.name not in {*CONTROL, *INDEXED, *order.ORDERS}:
             return []
-        found = self.passages(number) if eqn.primitive.name in CONTROL else axes.of(eqn)
+        found = self.passages(number) if eqn.primitive.name in CONTROL else of_whole_arrays(eqn)
         is_read = [var in self.readers or var in self.results for var in eqn.outvars]
         return [a for a in found if all(d is not None or not read for d, read in zip(a.results, is_read, strict=True))]
 

@@ -8,9 +8,15 @@ from jaxgk.graph import selections
 from jaxgk.graph.merge_graph import MergeGraph
 from jaxgk.graph.program import Program, bodies
 from jaxgk.ops import axes, table
-from jaxgk.ops.atoms import variables
+from jaxgk.ops.atoms import size, variables
 from jaxgk.planning import work
 from jaxgk.planning.cost import CostModel
+
+
+def of_whole_arrays(eqn: JaxprEqn) -> list[axes.Axis]:
+    """A small update is done in place. In pieces, all of its operand would be copied for it."""
+    is_small = eqn.primitive.name == "dynamic_update_slice" and size(eqn.invars[0]) >= 2 * size(eqn.invars[1])
+    return [] if is_small else axes.of(eqn)
 
 
 class Graph:
@@ -25,7 +31,7 @@ class Graph:
             for position, atom in enumerate(eqn.invars):
                 if isinstance(atom, Var):
                     self.readers.setdefault(atom, []).append((number, position))
-        self.axes = functools.cache(lambda number: axes.of(self.eqns[number]))
+        self.axes = functools.cache(lambda number: of_whole_arrays(self.eqns[number]))
         self.work = functools.cache(lambda number: work.of_equation(self.eqns[number], costs))
 
     def piece(self, number: int, axis: axes.Axis, length: int, count: int) -> JaxprEqn:
