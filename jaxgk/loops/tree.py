@@ -107,7 +107,7 @@ class Sort:
     buffer: Buffer
     rows: int
     length: int
-    pitch: int
+    are_normal: bool  # whether they are also positive, normal floats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from jaxgk.ops.atoms import shape, size
 from jaxgk.passes.canonical.steps import mapped
 
 ORDERS = ("sort", "top_k")
+POSITION_BITS = 29
 
 
 def _signed(x: Any) -> Any:
@@ -83,8 +84,16 @@ def _by_counting(keys: Sequence[Any], operands: Sequence[Any], axis: int) -> lis
 
 
 def _packed(key: Any) -> Any:
-    """An int32 key and its position in one word."""
-    return (key.astype(I64) << 32) | _positions(key).astype(I64)
+    """An int32 key and its position in one word, which is also a positive, normal float64."""
+    return ((key.astype(I64) + 3 * 2**31) << POSITION_BITS) | _positions(key).astype(I64)
+
+
+def _sorted_pairs(words: Any) -> Any:
+    return sort_words_p.bind(words, are_normal=True)
+
+
+def _position_in(words: Any) -> Any:
+    return words.astype(I32) & (2**POSITION_BITS - 1)
 
 
 def _order(keys: Sequence[Any]) -> Any:
@@ -92,7 +101,7 @@ def _order(keys: Sequence[Any]) -> Any:
     halves = ((key,) if key.dtype == I32 else ((key >> 32).astype(I32), key.astype(I32) ^ -(2**31)) for key in keys)
     order = None
     for key in reversed([half for pair in halves for half in pair]):
-        moves = sort_words_p.bind(_packed(key if order is None else _taken(key, order))).astype(I32)
+        moves = _position_in(_sorted_pairs(_packed(key if order is None else _taken(key, order))))
         order = moves if order is None else _taken(order, moves)
     return order
 
@@ -140,13 +149,11 @@ def _least(words: Any, k: int) -> Any:
     groups = 1 << math.isqrt(length * k).bit_length()
     depth = -(-length // groups)
     if 2 * (groups + k * depth) <= length:
-        words = jnp.pad(
-            words, [*[(0, 0)] * len(batch), (0, groups * depth - length)], constant_values=np.iinfo(I64).max
-        )
+        words = jnp.pad(words, [*[(0, 0)] * len(batch), (0, groups * depth - length)], constant_values=2**62)
         columns = words.reshape(*batch, depth, groups)
-        best = sort_words_p.bind(columns.min(-2))[..., :k].astype(I32) & (groups - 1)
+        best = _sorted_pairs(columns.min(-2))[..., :k].astype(I32) & (groups - 1)
         words = _taken(words, (best[..., None, :] + groups * lax.iota(I32, depth)[:, None]).reshape(*batch, -1))
-    return sort_words_p.bind(words)[..., :k]
+    return _sorted_pairs(words)[..., :k]
 
 
 def _top_k(x: Any, *, k: int, axis: int = -1, **_: Any) -> list[Any]:
@@ -156,7 +163,7 @@ def _top_k(x: Any, *, k: int, axis: int = -1, **_: Any) -> list[Any]:
         results = [part[..., :k] for part in _by_counting([key], [x, _positions(x)], x.ndim - 1)]
     elif key.dtype == I32:
         words = _least(_packed(key), k)
-        results = [_from_key(~(words >> 32).astype(I32), x.dtype), words.astype(I32)]
+        results = [_from_key(~((words >> POSITION_BITS) - 3 * 2**31).astype(I32), x.dtype), _position_in(words)]
     else:
         results = [_taken(x, order := _order([key])[..., :k]), order]
     return [jnp.moveaxis(result, -1, axis) for result in results]
@@ -179,7 +186,7 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     is_plain = all(
         size(a) and (a.aval.dtype in DTYPES or pairs.is_complex(a.aval.dtype)) for a in (*eqn.invars, *eqn.outvars)
     )
-    if eqn.primitive.name not in ORDERS or not is_plain or length(eqn) >= 2**30:
+    if eqn.primitive.name not in ORDERS or not is_plain or length(eqn) >= 2**POSITION_BITS:
         return None
     return functools.partial(_with_wide_words, _sort if eqn.primitive.name == "sort" else _top_k)
 

@@ -181,7 +181,8 @@ class _Statements:
             yield _Step([Allocate(self.definer.buffer(eqn.outvars[0]))])
         elif eqn.primitive.name == "sort_words":
             (*_, length), source, result = shape(eqn.invars[0]), *map(self.definer.buffer, (*eqn.invars, *eqn.outvars))
-            yield _Step([Copy(result, source), tree.Sort(result, result.size // length, length, length)], [source])
+            sort = tree.Sort(result, result.size // length, length, eqn.params.get("are_normal", False))
+            yield _Step([Copy(result, source), sort], [source])
         elif eqn.primitive.name == "pure_callback":
             function, *operands = map(self.definer.buffer, eqn.invars)
             yield _Step([HostCall(function, tuple(operands), tuple(map(self.definer.buffer, eqn.outvars)))])

@@ -44,17 +44,17 @@ def binary(b: Builder, op: str, x: Value, y: Value) -> Value:
 
 def _extreme(b: Builder, op: str, x: Value, y: Value) -> Value:
     """With NaN from either side, and -0.0 below 0.0."""
-    better = functools.partial(_better, b, op)
+    pick = functools.partial(better, b, op)
     x, y = (x, y) if y.name.startswith("%") else (y, x)
     if (known := x.known_float) == 0:
         is_winning = (math.copysign(1, known) > 0) == (op == "max")
-        return b.select(b.binary("fcmp oge" if op == "max" else "fcmp ole", x, y), x, y) if is_winning else better(x, y)
+        return b.select(b.binary("fcmp oge" if op == "max" else "fcmp ole", x, y), x, y) if is_winning else pick(x, y)
     if known is not None and not math.isnan(known):
-        return better(x, y)
+        return pick(x, y)
     if _has_range(b, op, b.alike(x, y)[0]):
         return _of_many(b, op, b.alike(x, y), _in_pairs)
     bits = np.dtype(f"i{x.dtype.itemsize}")
-    one, other = (b.cast("bitcast", value, bits) for value in (better(x, y), better(y, x)))
+    one, other = (b.cast("bitcast", value, bits) for value in (pick(x, y), pick(y, x)))
     either = b.binary("or", one, other)
     if op == "max":  # the sign is set only if both have it
         either = b.binary("xor", either, b.binary("and", b.binary("xor", one, other), np.iinfo(bits).min))
@@ -85,7 +85,7 @@ def _in_pairs(meet: Callable[[Value, Value], Value], values: list[Value]) -> Val
     return values[0]
 
 
-def _better(b: Builder, op: str, x: Value, y: Value) -> Value:
+def better(b: Builder, op: str, x: Value, y: Value) -> Value:
     """x86's own instruction, which gives its second operand if they are both zero or either is NaN."""
     return b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", x, y), x, y)
 
@@ -102,7 +102,7 @@ def _of_many(
     else:  # a maximum is negative only if all are, and a minimum if any is
         how, other, mask = ("and", "or", np.iinfo(bits).max) if op == "max" else ("or", "and", np.iinfo(bits).min)
         signs = fold(functools.partial(b.binary, how), [b.cast("bitcast", value, bits) for value in values])
-        best = b.cast("bitcast", fold(functools.partial(_better, b, op), values), bits)
+        best = b.cast("bitcast", fold(functools.partial(better, b, op), values), bits)
         best = b.cast("bitcast", b.binary(how, best, b.binary(other, signs, mask)), dtype)
     return b.select(has_nan if best.lanes else b.any(has_nan), constant(np.nan, dtype), best)
 

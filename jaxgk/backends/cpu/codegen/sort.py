@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from jaxgk.backends.cpu.codegen import arithmetic
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
 from jaxgk.backends.cpu.codegen.task import Task
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.cpu.schedule.sorting import Step, depth
-from jaxgk.loops.expr import BOOL, I64
+from jaxgk.loops.expr import BOOL, I64, identity
 from jaxgk.loops.tree import SortPhase
 
 Vectors = list[Value]
@@ -26,6 +27,8 @@ class _Network:
         self.b, self.lanes = b, lanes
 
     def _ordered(self, x: Value, y: Value) -> tuple[Value, Value]:
+        if x.dtype.kind == "f":
+            return arithmetic.better(self.b, "min", x, y), arithmetic.better(self.b, "max", x, y)
         return self.b.intrinsic("smin", x, y), self.b.intrinsic("smax", x, y)
 
     def within(self, vectors: Vectors, flips: list[int]) -> Vectors:
@@ -72,7 +75,7 @@ class _Functions:
 
     def __init__(self, dtype: np.dtype, host: Host) -> None:
         self.dtype, self.host, self.lanes, self.depth = dtype, host, host.vector_bytes // dtype.itemsize, depth(host)
-        self.largest = constant(np.iinfo(dtype).max, dtype, self.lanes)
+        self.largest = constant(identity("min", dtype).constant, dtype, self.lanes)
         self.texts: dict[str, str] = {}
 
     def call(self, b: Builder, step: Step, bits: int, *numbers: Value, row: str = _ROW) -> None:
@@ -150,12 +153,16 @@ class _Functions:
 
 
 def write(task: Task, phase: SortPhase) -> None:
-    b, sort, dtype = task.b, phase.sort, np.dtype(f"i{phase.sort.buffer.dtype.itemsize}")
+    b, sort, dtype = (
+        task.b,
+        phase.sort,
+        np.dtype(f"{'f' if phase.sort.are_normal else 'i'}{phase.sort.buffer.dtype.itemsize}"),
+    )
     functions = _Functions(dtype, task.host)
     (whole, rest), own_tail = divmod(sort.length, functions.lanes), b.stack(dtype, functions.lanes)
     with b.loop(*task.share(sort.rows * phase.blocks * phase.shares)) as item:
         number, block = b.binary("udiv", item, phase.blocks * phase.shares), b.binary("udiv", item, phase.shares)
-        data = b.pointer(task.pointer(sort.buffer), dtype, b.binary("mul", number, sort.pitch))
+        data = b.pointer(task.pointer(sort.buffer), dtype, b.binary("mul", number, sort.length))
         end, tail = b.pointer(data, dtype, constant(whole * functions.lanes)), own_tail
         if phase.tails:
             tail = b.pointer(task.pointer(phase.tails), dtype, b.binary("mul", number, functions.lanes))
