@@ -38,7 +38,12 @@ def check(function, *args, has_kernels=True):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", UNARY.split())
 def test_functions_of_one_value(name, dtype):
-    check(getattr(lax, name), np.array(VALUES, jnp.dtype(dtype)), has_kernels=name != "erf_inv")
+    is_rough = "gamma" in name and jax.__version_info__ < (0, 12)  # that XLA misses lgamma(1) and digamma(-0.0)
+    check(
+        getattr(lax, name),
+        np.array(VALUES[:1] + VALUES[3:] if is_rough else VALUES, jnp.dtype(dtype)),
+        has_kernels=name != "erf_inv",
+    )
 
 
 BINARY = {
@@ -100,7 +105,7 @@ def test_extremum_of_a_long_row_is_that_of_its_distinct_values(function, repeats
 
 COMPLEX = {
     **{name: getattr(jnp, name) for name in ("exp", "square", "abs", "conj", "negative", "log", "sqrt")},
-    "quotient": lambda z: z[:, None] / z if jax.__version_info__ >= (0, 11) else 1 / z,
+    "quotient": lambda z: z[:, None] / z if jax.__version_info__ >= (0, 12) else 1 / z,
     "power": lambda z: abs(z[:, None] ** jnp.array([0, 1, -1, 0.5, 1j, 2 - 1j, np.inf, np.nan])),
     "whole_powers": lambda z: [z**n for n in (0, 1, 2, 3, -1, -2)],
     "equality": lambda z: ((z[:, None] == z) + 2 * (z[:, None] != z)) * 1.0,
@@ -115,7 +120,7 @@ COMPLEX = {
 @pytest.mark.parametrize("name", COMPLEX)
 def test_complex_functions(name):
     z = np.stack([X, Y], 1).copy().view(np.complex64).ravel()
-    if jax.__version_info__ < (0, 11) and name in ("exp", "abs"):  # that XLA gives NaN where C gives an infinity
+    if jax.__version_info__ < (0, 12) and name in ("exp", "abs"):  # that XLA gives NaN where C gives an infinity
         z = z[np.isfinite(X) | np.isfinite(Y)]
     check(COMPLEX[name], z)
 
