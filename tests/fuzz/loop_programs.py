@@ -1,6 +1,7 @@
 """Random nests of loops and branches on small whole numbers, so that every order of summing gives the same result."""
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
