@@ -1,5 +1,8 @@
 """Keeping values on the worker's stack, where that is cheaper than computing them in place."""
 
+import math
+from collections.abc import Callable
+
 from jaxgk.backends.cpu.schedule.vectorize import Schedule
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import TRUE, Expr, walk
@@ -42,27 +45,37 @@ def computed_once(stages: list[Stage]) -> list[Stage]:
     return stages
 
 
+def _frontier(stage: Stage, is_wasted: Callable[[Expr], bool], slot: Index) -> list[Expr]:
+    """The last of the values that vary with the row and are computed wastefully, if there is room for each."""
+    inner = walk(roots(stage), lambda node: is_wasted(node) and not isinstance(node, Index))
+    found = (n for n in inner if is_wasted(n) and not isinstance(n, Index) and slot in n.axes and n.op != "load")
+    return [node for node in found if points(node.axes & set(stage[0].axes)) * 8 <= HOISTED_BYTES]
+
+
+def _repeats(node: Expr, schedule: Schedule) -> int:
+    """How often the loops around a value compute it again."""
+    depth = max((level for level, loop in enumerate(schedule.loops) if loop.axis in node.axes), default=0)
+    return math.prod(schedule.trips(level) for level in range(depth) if schedule.loops[level].axis not in node.axes)
+
+
 def hoisted(stage: Stage, schedule: Schedule, slot: Index, name: str) -> list[Stage]:
-    """Moves the arithmetic that a stage with short rows would do in scalars into stages that run across the rows."""
-    vector = schedule.vector
-    if vector is None or vector is slot or slot.extent < 8:
+    """Moves the arithmetic that a stage would do in scalars, or again and again, into stages across the rows."""
+    vector, loop_axes = schedule.vector, set(stage[0].axes)
+    if vector is None or slot.extent < 8:
         return [stage]
-    inner = walk(roots(stage), lambda node: vector not in node.axes and not isinstance(node, Index))
-    frontier = [n for n in inner if vector not in n.axes and not isinstance(n, Index) and slot in n.axes]
-    frontier = [
-        node for node in frontier if node.op != "load" and points(node.axes & set(stage[0].axes)) * 8 <= HOISTED_BYTES
-    ]
-    loop_axes = set(stage[0].axes)
 
     def work(nodes: list[Expr]) -> float:
         return sum(cost.operation(node.op) * points(node.axes & loop_axes) for node in nodes)
 
-    moved = walk(frontier)
-    staying = work([node for node in inner if vector in node.axes]) / schedule.lanes
-    if (
-        work(moved) - 4 * work(frontier) < staying / 4
-        or sum(points(n.axes & loop_axes) for n in frontier) * 8 > 2 * HOISTED_BYTES
-    ):
+    if vector is slot:
+        frontier = _frontier(stage, lambda node: _repeats(node, schedule) > 1, slot)
+        saved = sum((_repeats(node, schedule) - 1) * work([node]) for node in walk(frontier)) / schedule.lanes
+    else:
+        frontier = _frontier(stage, lambda node: vector not in node.axes, slot)
+        saved = work(walk(frontier))
+    saved -= 4 * work(frontier)
+    staying = work([node for node in walk(roots(stage)) if vector in node.axes]) / schedule.lanes
+    if saved < staying / 4 or sum(points(node.axes & loop_axes) for node in frontier) * 8 > 2 * HOISTED_BYTES:
         return [stage]
     early: dict[tuple[Index, ...], Stage] = {}
     loads = {}
