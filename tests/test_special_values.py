@@ -110,6 +110,7 @@ COMPLEX = {
     "whole_powers": lambda z: [z**n for n in (0, 1, 2, 3, -1, -2)],
     "equality": lambda z: ((z[:, None] == z) + 2 * (z[:, None] != z)) * 1.0,
     "conjugate_of_a_real": lambda z: lax.conj(z.real),
+    "turn": lambda z: jnp.exp(1j * z.real),
     "times_itself": lambda z: z * z[::-1],
     "times_a_real": lambda z: z * z.real[::-1],
     "times_a_mask": lambda z: z * (z.real[::-1] > 0),

@@ -75,8 +75,11 @@ def _integer_pow(z: Pair, y: int) -> Pair:
 
 def _exp(z: Pair) -> Pair:
     """The size may overflow where a part does not, and a real argument gives a real result."""
-    (a, b), size, root = z, apply("exp", z[0]), apply("exp", z[0] * 0.5)
-    x, y = (select(size.eq(np.inf), root * turn * root, size * turn) for turn in (apply("cos", b), apply("sin", b)))
+    (a, b), turns = z, (apply("cos", z[1]), apply("sin", z[1]))
+    if a.constant == 0 or (a.op == "mul" and any(arg.constant == 0 for arg in a.args)):  # as in exp(1j * angle)
+        return turns[0] + a, select(b.eq(0), 0, turns[1] + a)
+    size, root = apply("exp", a), apply("exp", a * 0.5)
+    x, y = (select(size.eq(np.inf), root * turn * root, size * turn) for turn in turns)
     is_lost = ~_is_finite(b) & _is_infinite(a)  # the size is known, and no angle
     return select(is_lost, size, x), select(b.eq(0) | (is_lost & (a < 0)), 0, y)
 

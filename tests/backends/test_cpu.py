@@ -17,6 +17,10 @@ import jaxgk
 from jaxgk.backends.cpu import call, host, native
 from jaxgk.backends.cpu.runtime import compiler
 from jaxgk.backends.cpu.schedule import reuse
+from jaxgk.backends.cpu.schedule.vectorize import Loop, Schedule
+from jaxgk.loops import index as ix
+from jaxgk.loops.expr import F32, apply
+from jaxgk.loops.statement import Statement
 from tests.backends.guard_pages import run_against_guard_pages
 from tests.fuzz import whole_programs
 from tests.helpers import assert_close, machine, native_calls, normal, run_kernels, runnable_hosts, spec, whole
@@ -180,3 +184,13 @@ def test_softmax_computes_its_exponential_once():
     with mock.patch.object(native, "load", wraps=native.load) as twice, mock.patch.object(reuse, "KEPT_BYTES", 0):
         run_kernels(lambda x: jax.nn.softmax(x), x)
     assert load.call_args.args[0].count("@llvm.fma") < twice.call_args.args[0].count("@llvm.fma")
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_value_of_a_row_is_not_computed_again_by_an_outer_loop(is_outside):
+    slot, column = ix.axis("slot", 512), ix.axis("column", 40)
+    value = apply("tanh", ix.load(ix.Buffer("y", F32, 512), slot)) * ix.as_value(column, F32)
+    stage = [Statement(ix.Buffer("total", F32, 40), (slot, column), column, value, combine="add")]
+    loops = (Loop(column, 8), Loop(slot))[:: 1 if is_outside else -1]
+    *early, last = reuse.hoisted(stage, Schedule(slot, 8, loops), slot, "kept")
+    assert (len(early), any(node.op == "tanh" for node in last[0].nodes)) == (is_outside, not is_outside)
