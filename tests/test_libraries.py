@@ -17,6 +17,7 @@ def check(function, args, **options):
 
 
 @pytest.mark.parametrize("name", [*workloads.FUSION, *reports.CASES])
+@pytest.mark.slow
 def test_workload_agrees_at_an_odd_size(name):
     check(*(workloads.CASES | reports.CASES)[name](0.0371), backend="kernels")
 

@@ -27,6 +27,7 @@ from tests.helpers import assert_close, machine, native_calls, normal, run_kerne
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 8))
+@pytest.mark.slow
 def test_no_access_leaves_its_buffer(seed):
     rng = np.random.default_rng(seed)
     function, args, expected = whole_programs.build(seed, rng.choice(whole_programs.STEPS, 7))

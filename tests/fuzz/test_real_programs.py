@@ -14,7 +14,7 @@ from tests import helpers
 from tests.fuzz import real_programs
 
 EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "200")), int(os.environ.get("JAXGK_SEED", "0"))
-BATCH = 10
+BATCH = 5
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 3e-2, "bfloat16": 2e-1}
 # Without XLA's libraries, which drop NaN from a long maximum on some versions.
 PLAINLY = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_backend_optimization_level": 0}

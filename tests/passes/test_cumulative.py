@@ -19,6 +19,7 @@ KINDS = {lax.cumsum: np.add, lax.cumprod: np.multiply, lax.cummax: np.maximum, l
         (lax.cummin, (2, 33, 17), 1, "bfloat16"),
     ],
 )
+@pytest.mark.slow
 def test_prefixes_are_exact_and_fused(function, shape, axis, dtype, reverse):
     def reference(x):
         flip = (lambda a: np.flip(a, axis)) if reverse else (lambda a: a)

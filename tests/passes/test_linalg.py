@@ -36,6 +36,7 @@ ROUTINES = {
 
 @pytest.mark.parametrize(("side", "dtype"), [(3, "float32"), (10, "float32"), (4, "complex64")])
 @pytest.mark.parametrize("name", ROUTINES)
+@pytest.mark.slow
 def test_as_accurate_as_lapack_when_ill_conditioned(name, side, dtype):
     def function(a):
         return ROUTINES[name](jnp, a)

@@ -64,6 +64,7 @@ def test_random_contraction(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.slow
 def test_random_convolution_and_its_gradient(seed):
     rng = np.random.default_rng(seed)
     rank = int(rng.integers(1, 3))
@@ -134,7 +135,7 @@ def test_what_xla_keeps(shapes, dtype, options, words):
     assert words in left.reason
 
 
-@pytest.mark.parametrize("rows", [7, 32])
+@pytest.mark.parametrize("rows", [9, 32])
 def test_few_rows_stream_a_wide_matrix(rows):
     x, w = whole(rows, 333), whole(333, 1008, seed=1)
     assert_close(run_guarded(3, jnp.matmul, x, w), x @ w, 0)

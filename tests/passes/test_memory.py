@@ -88,6 +88,7 @@ def test_loss_between_forward_and_backward_makes_two_loops():
         (lambda h: (h * (h == -(-h).min(1, keepdims=True))).sum(1), "eq"),
     ],
 )
+@pytest.mark.slow
 def test_value_is_matched_with_its_own_elements_in_one_loop_only(largest, comparison):
     gradient = jax.grad(lambda w, x: jnp.sqrt(largest(jnp.tanh(x @ w)).mean()))
     loops = tile_loops(planned(gradient, normal(24, 900) / 9, normal(2001, 24), memory_limit="4MiB"))

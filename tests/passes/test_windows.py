@@ -42,6 +42,7 @@ def test_pooling(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_convolution_of_each_channel(seed):
     rng = np.random.default_rng(seed)
     layouts = [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), ("WCNH", "HOWI", "CHWN")][seed % 3]

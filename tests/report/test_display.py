@@ -66,6 +66,7 @@ def test_graph_has_the_accumulator_and_the_recomputed_edge(model):
     assert "recomputes 2" in texts(report.plot_graph())
 
 
+@pytest.mark.slow
 def test_graph_of_a_transformer_is_short_and_names_repeated_loops():
     function, args = workloads.MEMORY["transformer_grad"]()
     report = jaxgk.explain(function)(*args)

@@ -73,9 +73,9 @@ def hoisted(stage: Stage, schedule: Schedule, slot: Index, name: str) -> list[St
     else:
         frontier = _frontier(stage, lambda node: vector not in node.axes, slot)
         saved = work(walk(frontier))
-    saved -= 4 * work(frontier)
+    stored = sum(points(node.axes & loop_axes) for node in frontier)
     staying = work([node for node in walk(roots(stage)) if vector in node.axes]) / schedule.lanes
-    if saved < staying / 4 or sum(points(node.axes & loop_axes) for node in frontier) * 8 > 2 * HOISTED_BYTES:
+    if saved - 4 * stored < staying / 4 or stored * 8 > 2 * HOISTED_BYTES:
         return [stage]
     early: dict[tuple[Index, ...], Stage] = {}
     loads = {}
