@@ -17,6 +17,7 @@ import signal
 from jaxgk.backends.cpu.runtime.compiler import Compilation
 jaxgk.optimize(lambda x: x.sum(0))(x)
 compile_ = Compilation.object_code
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 Compilation.object_code = lambda *args: signal.raise_signal(signal.SIGINT)
 try:
     function(x)

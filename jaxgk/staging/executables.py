@@ -21,7 +21,9 @@ def _inside_libraries(text: str) -> int:
 
 
 def is_on_cpu(compiled: Any) -> bool:
-    return "cpu" in compiled.runtime_executable().client.platform
+    """What is compiled for devices that are not at hand has no client."""
+    client = getattr(compiled.runtime_executable(), "client", None)
+    return client is not None and "cpu" in client.platform
 
 
 def working_bytes(compiled: Any) -> int:

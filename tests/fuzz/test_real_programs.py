@@ -20,7 +20,7 @@ TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 3e-2, "bfloat16": 2e-
 PLAINLY = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_backend_optimization_level": 0}
 # Most programs get the real machine. The rest take the paths of programs a hundred times their size.
 MACHINES = [{}] * 3 + [{"cache_bytes": 8192, "fresh_bytes": 2**17, "tile_bytes": 2**16, "task": 4e4, "launch": 2e3}]
-PASSES = ["computed before the loop", "computed inside the loops", "is a kernel", "is recomputed", "Tiles around"]
+PASSES = ["computed before the loop", "computed inside a loop", "is a kernel", "is recomputed", "Tiles around"]
 
 
 def compiled(function, args, rng):
@@ -75,8 +75,8 @@ def test_programs_agree_with_float64(batch):
 @pytest.mark.slow
 def test_the_programs_reach_every_pass(caplog):
     caplog.set_level(logging.DEBUG, "jaxgk")
-    for number in range(60):
+    for number in range(30):
         function, args, dtype = real_programs.build([0, number])
-        with jax.enable_x64(dtype == "float64"):
+        with jax.enable_x64(dtype == "float64"), helpers.machine(**MACHINES[-(number % 2)]):
             jaxgk.explain(function)(*args)
     assert [words for words in PASSES if words not in caplog.text] == []

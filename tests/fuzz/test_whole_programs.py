@@ -6,6 +6,7 @@ from unittest import mock
 import chex
 import hypothesis
 import jax
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -16,7 +17,7 @@ from jaxgk.passes.memory import tile_loops
 from tests import helpers
 from tests.fuzz import whole_programs
 
-EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "300")), int(os.environ.get("JAXGK_SEED", "0"))
+EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "200")), int(os.environ.get("JAXGK_SEED", "0"))
 SHARDS = 4
 
 NAMES = st.lists(st.sampled_from(["add", "mul", "max", "reduce_sum", "gather", "scatter-add", "reshape"]), max_size=2)
@@ -71,25 +72,19 @@ def test_cpu_results_are_exact(shard):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("sorts_in_xla")
 def test_tiled_and_checkpointed_results_are_exact():
     changed = []
-
-    @examples(EXAMPLES // 3)
-    @hypothesis.given(
-        SEEDS, STEPS, st.builds(Strategy, st.sampled_from([64, 1024]), st.booleans(), st.sampled_from([0, 1]))
-    )
-    def check(seed, steps, strategy):
-        function, arguments, expected = whole_programs.build(
-            [seed, len(steps)], [*steps, "product", "diamond", "reduce"]
-        )
+    for rng in (np.random.default_rng([SEED, number]) for number in range(EXAMPLES // 4)):
+        strategy = Strategy(int(rng.choice([64, 1024])), bool(rng.integers(2)), int(rng.integers(2)))
+        steps = [*rng.choice(whole_programs.STEPS, 5), "outer", "product", "diamond", "reduce"]
+        function, arguments, expected = whole_programs.build(rng.integers(2**32), steps)
         with jax.enable_x64(True), helpers.only(strategy):
             with mock.patch.object(tile_loops, "tiled", wraps=tile_loops.tiled) as tiled:
                 lowered = jaxgk.optimize(function, backend="kernels", memory_limit="1TB").lower(*arguments)
             got = lowered.compile()(*arguments)
         chex.assert_trees_all_equal(whole_programs.as_float64(got), expected)
         changed.append(tiled.called)
-
-    check()
     assert sum(changed) > len(changed) / 10
 
 

@@ -135,7 +135,8 @@ def test_error_in_a_callback_reaches_the_caller():
 
 
 ENDLESS = """
-import os, sys, jax, jax.numpy as jnp, jaxgk
+import os, signal, sys, jax, jax.numpy as jnp, jaxgk
+signal.signal(signal.SIGINT, signal.default_int_handler)
 def spin(x):
     return jax.lax.while_loop(lambda x: x.sum() < 1e9, lambda x: jnp.sin(x) + x.mean() / 2, x)
 run = {"jit": jax.jit, "jaxgk": jaxgk.optimize}[sys.argv[1]](spin).lower(jnp.ones(3000)).compile()

@@ -11,7 +11,7 @@ from benchmarks.programs import memory, reports, workloads
 from jaxgk.graph.program import as_text
 from jaxgk.passes.memory.tile_loops import is_tile_loop
 from tests.backends import devices
-from tests.helpers import assert_close, equations, normal, spec, temporaries, whole, wide
+from tests.helpers import assert_close, equations, loops_in_xla, normal, spec, temporaries, whole, wide
 
 MIB = 2**20
 
@@ -185,6 +185,7 @@ def test_limit_holds_in_the_h100_compile(name):
 
 
 @pytest.mark.slow
+@loops_in_xla()
 def test_keys_and_constants_pass_through_checkpoints_and_segments():
     table = normal(256)
     shift = jax.jit(lambda x: x + table)

@@ -30,6 +30,11 @@ def _depends_on_order(statement: Statement) -> bool:
     return statement.value.dtype.kind == "f" and statement.combine in ("add", "mul") and not statement.unique
 
 
+def _meets_anywhere(statement: Statement, sweep: Sweep) -> bool:
+    """Whether any of a block's rows may write the same element, and not simply all of them."""
+    return statement.scatters or not statement.offset.axes.isdisjoint(sweep.spans[statement.buffer])
+
+
 def refusal(sweep: Sweep, deterministic: bool) -> str | None:
     """Why a sweep cannot be a kernel."""
     if max(sweep.count, *(buffer.size for buffer in (*sweep.inputs, *sweep.writes))) > MAX_ELEMENTS:
@@ -42,8 +47,8 @@ def refusal(sweep: Sweep, deterministic: bool) -> str | None:
         if statement.ranks or not collisions.has_atomic(statement.combine, statement.buffer.dtype):
             what = "argmax" if statement.ranks else statement.combine
             return f"needs an atomic {what} of {statement.buffer.dtype}, which GPUs lack"
-        if deterministic and statement.scatters and _depends_on_order(statement):
-            return "scatters floats, which must be sorted to be deterministic"
+        if deterministic and _depends_on_order(statement) and _meets_anywhere(statement, sweep):
+            return "adds floats in places that vary with the row, which only atomics could do"
     return None
 
 
@@ -103,8 +108,8 @@ class _Grid:
         pitch = whole.size + (copies > 1)
         private = ix.local(f"{whole.name}.private", whole.dtype, copies * pitch)
         self._room -= private.nbytes
-        if statement.scatters or not statement.offset.axes.isdisjoint(self.sweep.spans[whole]):
-            self.atomic.add(private)  # any of a block's rows may meet
+        if _meets_anywhere(statement, self.sweep):
+            self.atomic.add(private)
         (every,), (copy, element) = ix.axes_of([private.size]), ix.axes_of([copies, whole.size])
         self.before += _over_elements(Statement(private, (every,), every, neutral(how, whole.dtype)), set())
         total = ix.load(private, copy * pitch + element)
