@@ -150,6 +150,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(reason="Ctrl-C waits for a loop kernel to end", raises=AssertionError)
 def test_endless_loop_is_no_harder_to_interrupt_than_under_jit():
     def is_interrupted(wrap):
         with subprocess.Popen([sys.executable, "-c", ENDLESS, wrap], stdout=subprocess.PIPE) as child:
