@@ -2,16 +2,18 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jaxgk.graph.kernel import Kernel
 from jaxgk.graph.liveness import Owned
 from jaxgk.loops.plan import Sweep
 from jaxgk.ops import accumulations, pairs
 from jaxgk.ops.atoms import size
 from jaxgk.options import Options
+from jaxgk.planning.matmul import is_full
 from jaxgk.planning.targets import USER_DEFINED, Target
 
 log = logging.getLogger("jaxgk")
@@ -45,6 +47,14 @@ class Context:
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
+
+    def planned_once(self, kernel: Kernel, key: Hashable, plan: Callable[[], Sequence[Kernel]]) -> list[Kernel]:
+        """The parts that `plan` makes of a kernel. Kernels that do the same share their plans, and so their code."""
+        if (key := (key, kernel.structure)) not in self.plans:
+            self.plans[key] = kernel.variables, plan()
+        theirs, models = self.plans[key]
+        names = dict(zip(theirs, kernel.variables, strict=True))
+        return [kernel.like(model, names) for model in models]
 
     @property
     def call_cost(self) -> float:
@@ -98,8 +108,6 @@ class Context:
         ):
             return "sets a small part of a loop's buffer, which a kernel that also reads it would have to copy"
         is_asked_for = name in self.options.enable_cluster_ops | self.options.enable_cluster_ops_only
-        if name == "dot_general" and not (
-            self.target.clusters_products or is_asked_for or min(accumulations.sides(eqn)) <= accumulations.THIN
-        ):
+        if name == "dot_general" and is_full(eqn) and not (self.target.clusters_products or is_asked_for):
             return "is a full matrix product"
         return None

@@ -92,6 +92,11 @@ def sides(eqn: JaxprEqn) -> tuple[int, int, int]:
     return math.prod(shape(eqn.outvars[0])) // features, features // groups(eqn), math.prod(weights) // features
 
 
+def is_full(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a product with no thin side."""
+    return eqn.primitive.name in PRODUCTS and min(sides(eqn)) > accumulations.THIN
+
+
 def refusal(eqn: JaxprEqn) -> str | None:
     """Why an equation of `PRODUCTS` cannot be a `Product`."""
     if reason := rules.refusal(eqn) or accumulations.product_refusal(eqn):

@@ -38,6 +38,11 @@ def _largest(eqn: JaxprEqn) -> int:
     return max(map(nbytes, [*variables(eqn.invars), *eqn.outvars]), default=0)
 
 
+def _name(eqn: JaxprEqn) -> str:
+    name = "tile loop" if is_tile_loop(eqn) else eqn.primitive.name
+    return f"{name}, {eqn.params['length']} steps" if eqn.primitive.name == "scan" else name
+
+
 def _step(eqn: JaxprEqn, depth: int) -> Step:
     result = max(eqn.outvars, key=nbytes).aval.str_short(short_dtypes=True) if eqn.outvars else ""
     result += f" +{len(eqn.outvars) - 1}" * (len(eqn.outvars) > 1)
@@ -46,10 +51,9 @@ def _step(eqn: JaxprEqn, depth: int) -> Step:
         kind: Literal["kernel", "xla"] = "xla" if kernel.backend == "xla" else "kernel"
         again = len(kernel.recomputed.intersection(producers(kernel.eqns)))
         name, line = f"{eqn.params['name']} ({len(kernel.eqns)})", compat.source_line(kernel.eqns[-1])
+        name = f"{_name(kernel.eqns[-1])}: {name}" if is_tile_loop(kernel.eqns[-1]) else name
         return Step(kind, name, depth, result, brief([line]), len(kernel.accumulators), again)
-    name = "tile loop" if is_tile_loop(eqn) else eqn.primitive.name
-    name += f", {eqn.params['length']} steps" if eqn.primitive.name == "scan" else ""
-    return Step("loop" if bodies(eqn) else "xla", name, depth, result, brief([compat.source_line(eqn)]))
+    return Step("loop" if bodies(eqn) else "xla", _name(eqn), depth, result, brief([compat.source_line(eqn)]))
 
 
 class Outline:

@@ -42,9 +42,9 @@ end:
 
 def run_against_guard_pages(_, routine, arrays, types):
     """Stands in for `call.call`. It calls every task itself, with the buffers first after, then before, a guard."""
-    text, scratch = module.written(routine, host.current())
+    (text, *others), scratch = module.written(routine, host.current())
     text = text.replace("call void @jaxgk_share", "call void @in_turn") + ALONE
-    lease = native.load(text, host.current())
+    lease = native.load([text, *others], host.current())
     native.finish(lease)
 
     def run(*inputs):

@@ -96,8 +96,8 @@ def test_kernels_compile_for_aarch64(seed):
     function, args, _ = whole_programs.build(seed, ["elementary", "gather", "reduce", "view", "scatter", "convert"])
     arm, compiled = host.Host("aarch64-unknown-linux-gnu", "neoverse-n1", ""), []
 
-    def load(text, processor, *_):
-        compiled.append(compiler.Compilation(text, processor).assembly())
+    def load(texts, processor, *_):
+        compiled.extend(compiler.Compilation(text, processor).assembly() for text in texts)
         return native.Lease("unlinked")
 
     with (

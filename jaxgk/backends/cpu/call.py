@@ -51,7 +51,7 @@ def _primitive(name: str) -> Primitive:
 
 def call(name: str, routine: Routine, arrays: dict[Buffer, Any], types: Sequence[Any]) -> list[Any]:
     """The routine's outputs, which have the given `types`."""
-    text, scratch = module.written(routine, host.current())
+    texts, scratch = module.written(routine, host.current())
     results = [ShapedArray(kind.shape, kind.dtype) for kind in types]
     results += [ShapedArray((buffer.size,), buffer.dtype) for buffer in scratch]
     aliases = {
@@ -61,7 +61,7 @@ def call(name: str, routine: Routine, arrays: dict[Buffer, Any], types: Sequence
     operands = [np.uint32(callbacks[b].number) if b in callbacks else arrays[b] for b in routine.inputs]
     for source, result in aliases.items():
         operands[source] = operands[source].reshape(results[result].shape)
-    made = _Call(native.load(text, host.current(), [*callbacks.values()]), results, aliases, not routine.body)
+    made = _Call(native.load(texts, host.current(), [*callbacks.values()]), results, aliases, not routine.body)
     return _primitive(name).bind(*operands, call=made)[: len(types)]
 
 
@@ -88,7 +88,8 @@ def run(
 
 def listings(plan: Plan) -> dict[str, str]:
     routine = phases.routine(plan)
-    return {"loops.txt": as_text(routine), "ll": module.written(routine, host.current())[0]}
+    first, *others = module.written(routine, host.current())[0]
+    return {"loops.txt": as_text(routine), "ll": first} | {f"{n}.ll": text for n, text in enumerate(others, 1)}
 
 
 def allocate(aval: Any, *others: Any) -> list[Any]:

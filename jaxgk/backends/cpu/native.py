@@ -123,12 +123,12 @@ class _Loader:
         self._unload_unused()
         return lease
 
-    def of_text(self, text: str, processor: Host, called: Sequence[callbacks.Callback]) -> Lease:
-        digest = hashlib.sha256(f"{processor}{[callback.number for callback in called]}{text}".encode())
+    def of_text(self, texts: list[str], processor: Host, called: Sequence[callbacks.Callback]) -> Lease:
+        digest = hashlib.sha256(f"{processor}{[callback.number for callback in called]}{''.join(texts)}".encode())
         lease = self._lease(name := digest.hexdigest()[: handler.NAME_BYTES])
         self._callbacks[name] = called
         if not self._is_loaded(name) and name not in self._compiling:
-            self._compiling[name] = started(text, processor)
+            self._compiling[name] = [started(text, processor) for text in texts]
         return lease
 
     def of_code(self, name: str, code: list[bytes]) -> Lease:
@@ -149,13 +149,13 @@ def _loader(runtime: bytes | None = None) -> _Loader:
     return _only
 
 
-def load(text: str, processor: Host, called: Sequence[callbacks.Callback] = ()) -> Lease:
-    """Starts to compile a module, unless it is loaded already.
+def load(texts: list[str], processor: Host, called: Sequence[callbacks.Callback] = ()) -> Lease:
+    """Starts to compile the modules of a kernel, unless it is loaded already.
 
     The name is a hash of the code, so an executable from JAX's persistent cache finds the same kernel or none.
     """
     with _lock:
-        return _loader().of_text(text, processor, called)
+        return _loader().of_text(texts, processor, called)
 
 
 def finish(lease: Lease) -> None:

@@ -11,9 +11,8 @@ from jaxgk.graph.kernel import Kernel
 from jaxgk.graph.liveness import Buffers
 from jaxgk.graph.program import Program, bodies, carries, needed_for, nested, producers, splice
 from jaxgk.loops.plan import Plan
-from jaxgk.ops.accumulations import THIN
 from jaxgk.ops.atoms import nbytes, shape, size, variables
-from jaxgk.ops.table import PRODUCTS, VIEWS
+from jaxgk.ops.table import VIEWS
 from jaxgk.passes.canonical import enclosed
 from jaxgk.passes.canonical.simplify import simplify
 from jaxgk.passes.context import Context, log
@@ -23,7 +22,7 @@ from jaxgk.passes.fusion import cluster, matmul
 from jaxgk.passes.memory.tile_loops import TOO_LARGE, is_tile_loop
 from jaxgk.planning import work
 from jaxgk.planning.control import routine
-from jaxgk.planning.matmul import sides
+from jaxgk.planning.matmul import is_full
 
 PROBLEM_BYTES = 16 * 1024  # of one problem's part of an array, up to which a vector of problems stays in cache
 
@@ -36,8 +35,7 @@ def _is_loop(eqn: JaxprEqn) -> bool:
 def _is_a_chain(tiles: JaxprEqn) -> bool:
     """Of products and what is between them. Other large steps are better planned apart, without layouts and lanes."""
     eqns = [eqn for body in bodies(tiles) for part in nested(body) for eqn in part.eqns]
-    has_product = any(min(sides(eqn)) > THIN for eqn in eqns if eqn.primitive.name in PRODUCTS)
-    return has_product and all(is_tile_loop(eqn) or not _is_loop(eqn) for eqn in eqns)
+    return any(map(is_full, eqns)) and all(is_tile_loop(eqn) or not _is_loop(eqn) for eqn in eqns)
 
 
 class _Planner:
@@ -47,13 +45,9 @@ class _Planner:
         self.opened: Callable[[JaxprEqn], Any] = functools.cache(lambda eqn: opening.opened(eqn, self.inside))
 
     def kernel(self, eqns: Sequence[JaxprEqn], outputs: Sequence[Var], owned: Collection[Var] = ()) -> Kernel:
-        """Kernels that do the same share one plan, and so one piece of code."""
         kernel = Kernel(eqns, outputs, self.outside.target.name, holds_loops=True)
-        key = "loops", kernel.structure, tuple(var in owned for var in kernel.inputs), self.outside.target
-        if key not in self.outside.plans:
-            self.outside.plans[key] = kernel.variables, self._planned(kernel, owned)
-        theirs, model = self.outside.plans[key]
-        return kernel.like(model, dict(zip(theirs, kernel.variables, strict=True)))
+        key = "loops", tuple(var in owned for var in kernel.inputs), self.outside.target
+        return self.outside.planned_once(kernel, key, lambda: [self._planned(kernel, owned)])[0]
 
     def _planned(self, kernel: Kernel, owned: Collection[Var]) -> Kernel:
         eqns, outputs, target = kernel.eqns, kernel.outputs, self.inside.target
@@ -78,7 +72,7 @@ class _Planner:
         if is_tile_loop(loop):  # its scratch is judged once it has its kernel, which spares planning it twice
             return None if _is_a_chain(loop) else "has tiles that are large enough for calls of their own"
         if context.options.backend != "kernels":
-            if any(matmul.is_long(eqn, context) for eqn in inner if eqn.primitive.name in PRODUCTS):
+            if any(matmul.is_long(eqn, context) for eqn in inner):
                 return "holds products so large that calling them costs nothing"
             if work.of_steps(opened, context.target) < context.call_cost:
                 return "has so little work that a call would cost more than it saves"

@@ -24,8 +24,7 @@ _MAPS = _MOVES | ELEMENTWISE
 
 def is_long(eqn: JaxprEqn, context: Context) -> bool:
     """Whether a full product takes so long that it could share itself among threads that were asleep."""
-    sides = matmul.sides(eqn)
-    return min(sides) > accumulations.THIN and size(eqn.outvars[0]) * sides[2] >= 2 * context.target.task
+    return matmul.is_full(eqn) and size(eqn.outvars[0]) * matmul.sides(eqn)[2] >= 2 * context.target.task
 
 
 def refusal(eqn: JaxprEqn, context: Context, saves_a_pass: bool = False) -> str | None:

@@ -49,16 +49,14 @@ def _recompute(context: Context) -> materialize.Recompute:
 
 
 def _with_plan(kernel: Kernel, sweep: Sweep, definer: Definer, context: Context) -> Kernel:
-    """Kernels that do the same share one plan, and so one piece of code."""
     reason = context.no_kernels or context.sweep_refusal(sweep)
     if reason:
         return kernel.replace(reason=reason)
     plan = Plan(sweep, 1 if sweep.colliding else partition.sharing(sweep, context.target).tasks)
     buffers = {definer.variables[buffer]: buffer for buffer in (*sweep.inputs, *sweep.outputs)}
     planned = kernel.replace(backend=context.target.name, plan=plan, buffers=buffers)
-    key = "kernel", kernel.structure, sweep.count, len(sweep.colliding), context.target
-    theirs, model = context.plans.setdefault(key, (kernel.variables, planned))
-    return kernel.like(model, dict(zip(theirs, kernel.variables, strict=True)))
+    key = "kernel", sweep.count, len(sweep.colliding), context.target
+    return context.planned_once(kernel, key, lambda: [planned])[0]
 
 
 def _planned(cluster: Kernel, context: Context, recompute: materialize.Recompute, split: Sequence[Var]) -> list[Kernel]:
@@ -82,16 +80,14 @@ def generated(
     cluster: Kernel, context: Context, recompute: materialize.Recompute = "all", split: Sequence[Var] = ()
 ) -> list[Kernel]:
     """A cluster as kernels of one sweep each, with a plan wherever the back end takes it."""
-    key = "cluster", cluster.structure, recompute, tuple(map(cluster.outputs.index, split)), context.target
-    if key not in context.plans:
-        context.plans[key] = cluster.variables, _planned(cluster, context, recompute, split)
-    theirs, models = context.plans[key]
-    names, seen, kernels = dict(zip(theirs, cluster.variables, strict=True)), set(cluster.recomputed), []
+    key = "cluster", recompute, tuple(map(cluster.outputs.index, split)), context.target
+    parts = context.planned_once(cluster, key, lambda: _planned(cluster, context, recompute, split))
+    seen, kernels = set(cluster.recomputed), []
     # What passes between the pieces gets a new name, as another kernel may store its own copy of it.
-    passed = {names[var] for model in models for var in model.outputs}.difference(cluster.outputs)
+    passed = {var for part in parts for var in part.outputs}.difference(cluster.outputs)
     fresh = {var: Var(var.aval) for var in passed}
     seen.update(fresh[var] for var in passed & seen)
-    for kernel in (cluster.like(model, names).renamed(fresh) for model in models):
+    for kernel in (part.renamed(fresh) for part in parts):
         kernels.append(kernel.replace(recomputed=frozenset(seen.intersection(_computed(kernel)))))
         seen.update(_computed(kernel))
     return kernels
@@ -112,16 +108,15 @@ def planned_again(program: Program, context: Context) -> Program:
 
 def product_kernel(kernel: Kernel, context: Context) -> Kernel | None:
     """With its plan, unless a result is not a map over the product's elements."""
-    key = "product", kernel.structure
-    if key not in context.plans:
-        found, model = matmul.of(kernel.eqns, kernel.outputs), None
-        if found:
-            buffers = {var: found[1].buffer(var) for var in (*kernel.inputs, *kernel.outputs)}
-            model = kernel.replace(backend=context.target.name, plan=Plan(found[0]), buffers=buffers)
-        context.plans[key] = kernel.variables, model
-    theirs, model = context.plans[key]
-    names = dict(zip(theirs, kernel.variables, strict=True))
-    return model and kernel.like(model, names).replace(recomputed=kernel.recomputed)
+
+    def plan() -> list[Kernel]:
+        if not (found := matmul.of(kernel.eqns, kernel.outputs)):
+            return []
+        buffers = {var: found[1].buffer(var) for var in (*kernel.inputs, *kernel.outputs)}
+        return [kernel.replace(backend=context.target.name, plan=Plan(found[0]), buffers=buffers)]
+
+    parts = context.planned_once(kernel, "product", plan)
+    return parts[0].replace(recomputed=kernel.recomputed) if parts else None
 
 
 def _kernels(cluster: Kernel, context: Context, profit: Profit | None) -> list[Kernel]:

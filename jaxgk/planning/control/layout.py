@@ -13,7 +13,7 @@ from jaxgk.ops.accumulations import REDUCTIONS, SCATTERS
 from jaxgk.ops.atoms import Atom, nbytes, shape, size, variables
 from jaxgk.ops.pairs import is_pair
 from jaxgk.ops.table import ELEMENTWISE, INDEXED, VIEWS
-from jaxgk.planning import cost
+from jaxgk.planning import cost, matmul
 from jaxgk.planning.control import blocks
 from jaxgk.planning.control.blocks import Item
 from jaxgk.planning.statements import Layout
@@ -84,7 +84,7 @@ class _Votes:
     def _count(self, eqn: JaxprEqn, weight: float) -> None:
         name, (extents, summed) = eqn.primitive.name, _domain(eqn)
         groups, work = {self.groups[v] for v in variables([*eqn.invars, *eqn.outvars])}, weight * math.prod(extents)
-        is_full = name == "dot_general" and min(accumulations.sides(eqn)) > accumulations.THIN
+        is_full = name == "dot_general" and matmul.is_full(eqn)
         if is_full and max(map(nbytes, (*eqn.invars, *eqn.outvars))) > self.cache_bytes // 2:
             self.fixed |= groups  # it copies its panels from any order, so another would only add passes
         if name not in INDEXED:

@@ -18,7 +18,6 @@ from jaxgk.loops.index import Buffer, Index, points
 from jaxgk.loops.plan import Merge, Plan, Product, Sweep
 from jaxgk.loops.statement import Statement
 from jaxgk.loops.tree import Allocate, Branch, Copy, HostCall, Node, Repeat, Routine, Serial
-from jaxgk.ops import accumulations
 from jaxgk.ops.atoms import shape, size, variables
 from jaxgk.ops.table import ACCUMULATIONS, INDEXED, PRODUCTS, VIEWS
 from jaxgk.planning import cost, masks, materialize, matmul, partition, sweeps
@@ -34,8 +33,8 @@ def _is_blocked(eqn: JaxprEqn, layouts: dict[Var, Layout]) -> bool:
     """Whether an equation runs as a `Product`."""
     if eqn.primitive.name != "dot_general":
         return eqn.primitive.name in PRODUCTS
-    (result,), sides, batch = eqn.outvars, matmul.sides(eqn), len(eqn.params["dimension_numbers"][1][0])
-    if matmul.refusal(eqn) or min(sides) <= accumulations.THIN or size(result) * sides[2] < BLOCKED_PRODUCT:
+    (result,), terms, batch = eqn.outvars, matmul.sides(eqn)[2], len(eqn.params["dimension_numbers"][1][0])
+    if matmul.refusal(eqn) or not matmul.is_full(eqn) or size(result) * terms < BLOCKED_PRODUCT:
         return False
     return result not in layouts or layouts[result].order[-1] >= batch
 

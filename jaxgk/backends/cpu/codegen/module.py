@@ -1,4 +1,4 @@
-"""A routine as one LLVM module: a function for each phase, and one that goes through the tree and runs them."""
+"""A routine as LLVM text: a function for each phase, and one that goes through the tree and runs them."""
 
 import hashlib
 import sys
@@ -10,7 +10,7 @@ from jaxgk.backends.cpu.codegen.builder import Value, constant
 from jaxgk.backends.cpu.codegen.task import Task
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.cpu.runtime import pool
-from jaxgk.backends.cpu.runtime.compiler import APART, SIMPLIFIED
+from jaxgk.backends.cpu.runtime.compiler import SIMPLIFIED
 from jaxgk.backends.cpu.schedule import blocking, vectorize
 from jaxgk.loops import arena, tree
 from jaxgk.loops.arena import Arena
@@ -19,6 +19,7 @@ from jaxgk.loops.index import Buffer
 from jaxgk.loops.tree import Block, Branch, Copy, MatrixTiles, Node, Parallel, Repeat, Routine, Serial, Swap
 
 LONG = 300  # instructions, from which a phase of a loop repays a module of its own
+PHASE = "(ptr %buffers, i64 %task, i64 %tasks) #0"
 HUGE_BYTES = 4 * 2**20  # from which an output is worth asking huge pages for
 
 
@@ -30,6 +31,7 @@ class _Module:
     def __init__(self, routine: Routine, host: Host) -> None:
         self.routine, self.host = routine, host
         self.functions: dict[str, str] = {}  # the name of each text
+        self.apart: dict[str, str] = {}  # those that compile beside the rest. They call only intrinsics.
         self.declarations: set[str] = set()
 
     def homes(self, body: list[Node]) -> list[str]:
@@ -41,8 +43,9 @@ class _Module:
         write(task)
         self.declarations |= task.b.declarations
         is_apart = self.routine.has_control_flow and not (is_simplified or task.b.declarations) and task.b.length > LONG
-        text = task.b.text(f"(ptr %buffers, i64 %task, i64 %tasks) #0{SIMPLIFIED * is_simplified}{APART * is_apart}")
-        return self.functions.setdefault(text, f"@phase{hashlib.sha256(text.encode()).hexdigest()[:16]}")
+        text = task.b.text(PHASE + SIMPLIFIED * is_simplified)
+        name = f"@phase{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        return (self.apart if is_apart else self.functions).setdefault(text, name)
 
 
 class _Walker:
@@ -134,8 +137,8 @@ def _ask_huge_pages(task: Task, routine: Routine, results: list[Buffer]) -> None
             task.b.do(f"call void @jaxgk_ask_huge_pages(ptr {task.pointer(buffer)}, i64 {buffer.nbytes})")
 
 
-def written(routine: Routine, host: Host) -> tuple[str, list[Buffer]]:
-    """The module, and the scratch that its one public function, `@run`, takes after the inputs and outputs.
+def written(routine: Routine, host: Host) -> tuple[list[str], list[Buffer]]:
+    """The modules, and the scratch that `@run`, which is in the first, takes after the inputs and outputs.
 
     That returns null, or the text of an error.
     """
@@ -158,4 +161,6 @@ def written(routine: Routine, host: Host) -> tuple[str, list[Buffer]]:
         f'attributes #0 = {{noinline nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"}}'
     )
     declarations = sorted(module.declarations | task.b.declarations)
-    return "\n".join([pool.INTERFACE, *declarations, *functions, run, attributes]), more
+    declarations += [f"declare void {name}{PHASE}" for name in module.apart.values()]
+    apart = [f"define void {name}{text}\n{attributes}" for text, name in module.apart.items()]
+    return ["\n".join([pool.INTERFACE, *declarations, *functions, run, attributes]), *apart], more

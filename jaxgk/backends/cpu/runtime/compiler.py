@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import re
 import threading
 import weakref
 from collections.abc import Iterator
@@ -20,8 +19,6 @@ from llvmlite.binding import ffi
 from jaxgk.backends.cpu.host import Host
 
 SIMPLIFIED = ' "jaxgk-simplified"'
-APART = ' "jaxgk-apart"'  # for a function that calls only intrinsics, and is named after its text
-_APART = re.compile(rf"^define internal (void @\w+\(.*\))( #0{APART} (?s:.*?)^\}})", re.M)
 MOST_THREADS = 4  # Python writes kernels no faster than these compile them
 _background = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS), "jaxgk")
 _own = threading.local()  # each thread's target machines, which cannot be shared
@@ -86,14 +83,9 @@ class Compilation:
 _pending = weakref.WeakValueDictionary[tuple[str, Host], Compilation]()
 
 
-def started(text: str, host: Host) -> list[Compilation]:
-    """Each function that is marked `APART` compiles beside the rest, and once for all the modules that wait for it."""
-    attributes = text[text.rindex("\nattributes ") :]
-    parts = [f"define {found[1]}{found[2]}{attributes}" for found in _APART.finditer(text)]
-    compilations = []
-    for part in (_APART.sub(r"declare \1", text), *parts):
-        if (compilation := _pending.get((part, host))) is None:
-            compilation = _pending[part, host] = Compilation(part, host)
-            compilation.start()
-        compilations.append(compilation)
-    return compilations
+def started(text: str, host: Host) -> Compilation:
+    """It runs in the background, once for all the kernels that wait for the same module."""
+    if (compilation := _pending.get((text, host))) is None:
+        compilation = _pending[text, host] = Compilation(text, host)
+        compilation.start()
+    return compilation
