@@ -23,15 +23,18 @@ def _no_gain_on_accelerator(sweep: Sweep, kernel: Kernel, shares_work: bool, tar
         return f'is for a {target.name}, where no kernel has been compiled yet. backend="kernels" tries them'
     if sweep.count < target.cores:
         return "has too few rows to fill the device"
-    if any(s.scatters and not s.unique and points(s.axes) >= CONTENDED * s.buffer.size for s in sweep.statements):
+    scatters = (s for s in sweep.statements if s.scatters and not s.unique)
+    if any(points(s.axes) >= CONTENDED * max(s.buffer.size, target.cores) for s in scatters):
         return None
     accumulated = sum(name in ACCUMULATIONS for name in kernel.primitives)
     is_read_twice = shares_work or len(sweep.statements) > 1 or accumulated > 1
     if not (accumulated and (is_read_twice or "dot_general" in kernel.primitives[1:])):
         return "is a single stream, which XLA runs as fast"
-    largest = max(size(var) for eqn in kernel.eqns if eqn.primitive.name not in VIEWS for var in eqn.outvars)
-    if largest < 2 * max(map(size, (*kernel.inputs, *kernel.outputs))):
+    largest = max((var for eqn in kernel.eqns if eqn.primitive.name not in VIEWS for var in eqn.outvars), key=size)
+    if size(largest) < 2 * max(map(size, (*kernel.inputs, *kernel.outputs))):
         return 'spares no large temporary, and has not been timed on a card. backend="kernels" tries it'
+    if target.keeping(nbytes(largest)) < target.launch * (1 + len(sweep.colliding)):  # each accumulator is filled first
+        return "spares less time than its launches take"
     return None
 
 
@@ -66,11 +69,9 @@ class Profit:
         """Why XLA should keep a sweep, or None. One that `shares_work` with another is sparing a temporary."""
         assert kernel.plan
         sweep = kernel.plan.body
-        if reason := self.too_small(kernel.eqns):
-            return reason
         if not self._target.outruns_xla:
             return _no_gain_on_accelerator(sweep, kernel, shares_work, self._target)
-        return None if shares_work else self._no_gain_on_cpu(sweep, kernel)
+        return self.too_small(kernel.eqns) or (None if shares_work else self._no_gain_on_cpu(sweep, kernel))
 
     def _no_gain_on_cpu(self, sweep: Sweep, kernel: Kernel) -> str | None:
         eqns, outputs = kernel.eqns, kernel.outputs

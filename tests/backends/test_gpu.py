@@ -11,7 +11,7 @@ import pytest
 
 import jaxgk
 from benchmarks.programs import reports, workloads
-from jaxgk.backends.gpu import call, emulator, lanes
+from jaxgk.backends.gpu import blocks, call, emulator, lanes
 from jaxgk.loops.expr import F32, I32, TRUE, const
 from jaxgk.loops.index import ZERO, Buffer, as_value, axis, local
 from tests.backends import devices, ptx
@@ -81,6 +81,18 @@ def test_long_rows_get_wide_blocks_and_odd_ones_several_loads_in_flight():
     assert loops
 
 
+def test_sums_over_odd_rows_load_aligned_vectors():
+    def program(xp, x, scale):
+        return (x * scale).sum(1), x.max(1)
+
+    args = whole(8, 50_257, high=100), whole(50_257, seed=1)
+    with machine("gpu", cores=4):
+        got, (kernel,) = with_kernels(program, args)
+    loads = [op for op in blocks.operations(kernel.body) if isinstance(op, lanes.Load) and op.buffer.size > 50_257]
+    assert {len(load.results) for load in loads} == {4}
+    assert_close(got, program(np, *wide(args)), 0)
+
+
 def test_atomic_maximum_of_floats_orders_signs_and_keeps_nan():
     x = normal(3000, 8) - np.float32([0, 9, -9, 0, 0, 0, 0, 0])
     x[7, 3], x[:, 4], x[5, 5] = np.nan, -np.inf, np.inf
@@ -121,6 +133,7 @@ def test_deterministic_scatter_is_sorted():
         (lambda x: (x.sum(0), x.max(0)), [spec(2**21, 2**10)], "more than"),
         (regrouped, [spec(70_000)], "32 bits"),
         (jax.nn.softmax, [spec(256, 131_072)], "not been timed"),
+        (lambda x: [total(abs(x[:, None] - x), 0) for total in (jnp.sum, jnp.max)], [spec(700)], "launch"),
     ],
 )
 def test_what_stays_with_xla_has_its_reason(function, shapes, words):

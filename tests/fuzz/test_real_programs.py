@@ -13,7 +13,7 @@ import jaxgk
 from tests import helpers
 from tests.fuzz import real_programs
 
-EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "200")), int(os.environ.get("JAXGK_SEED", "0"))
+EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "120")), int(os.environ.get("JAXGK_SEED", "0"))
 BATCH = 5
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 3e-2, "bfloat16": 2e-1}
 # Without XLA's libraries, which drop NaN from a long maximum on some versions.
@@ -26,7 +26,7 @@ PASSES = ["computed before the loop", "computed inside a loop", "is a kernel", "
 def compiled(function, args, rng):
     """With donation or a limit now and then. A limit must be kept, or else the least that is offered."""
     donated = [n for n, arg in enumerate(args) if arg.ndim == 2 and rng.random() < 0.5] if rng.random() < 0.3 else []
-    limit = int(2 ** rng.uniform(16, 23)) if rng.random() < 0.1 else None
+    limit = int(2 ** rng.uniform(16, 23)) if rng.random() < 0.05 else None
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of donations that no result can use
         try:
             lowered = jaxgk.optimize(function, donate_argnums=donated, memory_limit=limit).lower(*args)

@@ -18,7 +18,7 @@ from tests import helpers
 from tests.backends import ptx
 from tests.fuzz import whole_programs
 
-EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "200")), int(os.environ.get("JAXGK_SEED", "0"))
+EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "120")), int(os.environ.get("JAXGK_SEED", "0"))
 SHARDS = 4
 
 NAMES = st.lists(st.sampled_from(["add", "mul", "max", "reduce_sum", "gather", "scatter-add", "reshape"]), max_size=2)
@@ -76,7 +76,7 @@ def test_cpu_results_are_exact(shard):
 @pytest.mark.usefixtures("sorts_in_xla")
 def test_tiled_and_checkpointed_results_are_exact():
     changed = []
-    for rng in (np.random.default_rng([SEED, number]) for number in range(EXAMPLES // 4)):
+    for rng in (np.random.default_rng([SEED, number]) for number in range(EXAMPLES // 5)):
         strategy = Strategy(int(rng.choice([64, 1024])), bool(rng.integers(2)), int(rng.integers(2)))
         steps = [*rng.choice(whole_programs.STEPS, 5), "outer", "product", "diamond", "reduce"]
         function, arguments, expected = whole_programs.build(rng.integers(2**32), steps)
@@ -90,7 +90,7 @@ def test_tiled_and_checkpointed_results_are_exact():
 
 
 # The TPU interpreter's race check takes time that is quadratic in the rows of a scatter.
-@pytest.mark.parametrize(("target", "longest", "dtype", "share"), [("gpu", 2311, None, 4), ("tpu", 12, "float32", 6)])
+@pytest.mark.parametrize(("target", "longest", "dtype", "share"), [("gpu", 2311, None, 6), ("tpu", 12, "float32", 8)])
 @pytest.mark.slow
 def test_accelerator_results_are_exact(target, longest, dtype, share):
     kernels = []

@@ -57,6 +57,31 @@ def test_mapped_loop_takes_a_few_problems_at_a_time(caplog):
     assert any(isinstance(node, tree.Serial) and node.tasks > 1 for node in nodes(jax.vmap(collatz), starts))
 
 
+def test_wide_problems_take_tiles_whose_steps_stay_in_cache():
+    def there_and_back(x):
+        def smooth(before, now):
+            return (value := jnp.tanh(before + now)), value
+
+        stack = lax.scan(smooth, x[0], x)[1]
+        return lax.scan(smooth, x[0], stack, reverse=True)[0]
+
+    x = spec(100, 200, 160)
+    assert temporaries(jaxgk.optimize(there_and_back), x) < temporaries(jax.jit(there_and_back), x) / 8
+
+
+def test_loop_is_not_cut_where_each_tile_would_repeat_most_of_it(caplog):
+    def function(matrix, xs):
+        def step(state, x):
+            vector = jnp.tanh(matrix @ state[0])
+            return (vector, state[1] + x[:, None] * vector), None
+
+        return lax.scan(step, (matrix[0], jnp.zeros((64, 128))), xs)[0][1]
+
+    caplog.set_level(logging.DEBUG, "jaxgk")
+    assert kernels(jaxgk.explain(function)(spec(128, 128), spec(5000, 64)))
+    assert "problems at a time" not in caplog.text
+
+
 def test_stencil_swaps_two_buffers():
     def function(x):
         return lax.fori_loop(0, 9, lambda _, x: jnp.roll(x, 1, 0) - jnp.roll(x, -1, 1), x)

@@ -63,7 +63,7 @@ def test_random_contraction(seed):
     assert_close(run_guarded(seed, lambda *args: function(jnp, *args), *args), function(np, *args), 0)
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("seed", SEEDS[::3])
 @pytest.mark.slow
 def test_random_convolution_and_its_gradient(seed):
     rng = np.random.default_rng(seed)

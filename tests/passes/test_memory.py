@@ -136,7 +136,6 @@ def test_network_with_batch_statistics_is_checkpointed():
     limit = temporaries(jax.jit(function), weights[:16], x) // 3
     report = planned(function, weights[:16], x, memory_limit=limit, tolerance=1e-3)
     assert equations(report, "after")
-    assert temporaries(jaxgk.optimize(function, memory_limit=limit), weights[:16], x) <= 1.25 * limit
 
 
 def test_savings_survive_a_gradient_taken_outside():

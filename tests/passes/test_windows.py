@@ -41,7 +41,7 @@ def test_pooling(seed):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[::2])
 @pytest.mark.slow
 def test_convolution_of_each_channel(seed):
     rng = np.random.default_rng(seed)

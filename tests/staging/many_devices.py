@@ -80,13 +80,15 @@ def main(address=None, process=None):
         placed(rng.standard_normal((8192, 32), np.float32), "data"),
         placed(rng.integers(0, 8000, 8192, np.int32), "data"),
     )
-    forms = {"around": jaxgk.optimize(sharded(step)), "inside": jax.jit(sharded(jaxgk.optimize(step)))}
-    report = {name: measured(function, jax.jit(sharded(step)), args) for name, function in forms.items()}
-    report["explicit"] = explicitly(*args)
-    report["shard"] = len(jaxgk.explain(sharded(step))(*args).kernels)
-    report["explained"] = str(jaxgk.explain(lambda x: (x * x).sum(0))(args[1]))
-    report["automatic"] = automatic.report("data", "plain")
-    report["limits"] = [under_limits(f, args[1:2]) for f in (lambda x: jnp.sort(x * x, 0).sum(1), each_shard)]
+    ours = jax.jit(sharded(jaxgk.optimize(step))) if address else jaxgk.optimize(sharded(step))
+    report = {"manual": measured(ours, jax.jit(sharded(step)), args)}
+    if address:
+        report["automatic"] = automatic.report("data", "plain")
+    else:
+        report["explicit"] = explicitly(*args)
+        report["shard"] = len(jaxgk.explain(sharded(step))(*args).kernels)
+        report["explained"] = str(jaxgk.explain(lambda x: (x * x).sum(0))(args[1]))
+        report["limits"] = [under_limits(f, args[1:2]) for f in (lambda x: jnp.sort(x * x, 0).sum(1), each_shard)]
     print(json.dumps(report))
 
 

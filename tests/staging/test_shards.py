@@ -35,21 +35,20 @@ def check_as_jit(report, times_less=1):
     assert times_less * report["bytes"][0] <= report["bytes"][1]
 
 
-def check(process):
-    report = report_of(process)
-    for form in (report["around"], report["inside"], report["explicit"]):
-        assert form["error"] < 1e-4
-        assert form["kernels"] and not form["gathers"]
-        assert 4 * form["bytes"][0] < form["bytes"][1]
-    assert report["shard"]
-    assert all(0 < taken <= limit < 2**22 for limit, taken in report["limits"])
-    assert "one shard" in report["explained"]
-    check_as_jit(report["automatic"], 5)
+def check_smaller(form):
+    assert form["error"] < 1e-4
+    assert form["kernels"] and not form["gathers"]
+    assert 4 * form["bytes"][0] < form["bytes"][1]
 
 
 @pytest.mark.slow
 def test_training_step_saves_memory_on_each_of_four_devices():
-    check(start("many_devices", 4))
+    report = report_of(start("many_devices", 4))
+    check_smaller(report["manual"])
+    check_smaller(report["explicit"])
+    assert report["shard"]
+    assert all(0 < taken <= limit < 2**22 for limit, taken in report["limits"])
+    assert "one shard" in report["explained"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
@@ -59,8 +58,9 @@ def test_training_step_saves_memory_in_each_of_two_processes():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     processes = [start("many_devices", 1, address, str(number)) for number in range(2)]
     try:
-        for process in processes:
-            check(process)
+        for report in map(report_of, processes):
+            check_smaller(report["manual"])
+            check_as_jit(report["automatic"], 5)
     finally:
         processes[1].kill()
 

@@ -83,9 +83,9 @@ def _block_size(sweep: Sweep, groups: int) -> int:
     return _power_of_two(min(block, min(groups, 2) * PRIVATE_BYTES // max(sweep.local_bytes, 1), 2 * sweep.count - 1))
 
 
-def _operations(body: list[Operation]) -> Iterator[Operation]:
+def operations(body: list[Operation]) -> Iterator[Operation]:
     for operation in body:
-        yield from _operations(operation.body) if isinstance(operation, Loop) else [operation]
+        yield from operations(operation.body) if isinstance(operation, Loop) else [operation]
 
 
 class _Grid:
@@ -174,7 +174,7 @@ class _Grid:
 def launch(plan: Plan) -> Launch:
     grid = _Grid(plan)
     body = grid.body()
-    used = list(dict.fromkeys(op.buffer for op in _operations(body) if isinstance(op, (lanes.Load, lanes.Store))))
+    used = list(dict.fromkeys(op.buffer for op in operations(body) if isinstance(op, (lanes.Load, lanes.Store))))
     inputs, shared = [buffer for buffer in plan.body.inputs if buffer in used], [b for b in used if b.is_local]
     return Launch(
         lanes.Program(grid.block, grid.thread, body, inputs, grid.outputs, shared), grid.starts, grid.partials

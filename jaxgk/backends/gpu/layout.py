@@ -8,7 +8,7 @@ from jaxgk.backends.gpu.lanes import WARP
 from jaxgk.loops import index as ix
 from jaxgk.loops.expr import walk
 from jaxgk.loops.index import SHORT, Index, points
-from jaxgk.loops.statement import Stage, roots
+from jaxgk.loops.statement import Stage, loads, roots
 
 UNROLL = 4
 MAX_NODES = 1500  # of a stage once it is unrolled
@@ -22,6 +22,7 @@ class Share(NamedTuple):
     lowest_bit: int  # as a power of two
     unroll: int
     is_spread: bool  # whether a thread's points are as far apart as there are threads, or else are neighbours
+    lead: Index = ix.ZERO  # how far before the axis the first thread starts
 
     @property
     def threads(self) -> int:
@@ -30,7 +31,7 @@ class Share(NamedTuple):
     def position(self, copy: int) -> Index:
         if self.is_spread:
             return (self.step * self.unroll + copy) * self.threads + self.thread
-        return (self.step * self.threads + self.thread) * self.unroll + copy
+        return (self.step * self.threads + self.thread) * self.unroll + copy - self.lead
 
 
 Layout = dict[Index, Share]  # in the order of the loops, outermost first
@@ -51,15 +52,29 @@ def _coalescing(stage: Stage) -> dict[Index, float]:
     return traffic
 
 
+def _lead(stage: Stage, along: Index) -> Index | None:
+    """How far the block's one row lies past an aligned vector, if the stage only sums that row."""
+    rows = [n for n in loads(stage) if not n.attr.is_local and n.args[0].stride(along) == 1]
+    largest = max(rows, key=lambda node: node.attr.nbytes, default=None)
+    if not largest or largest.attr.size % UNROLL or any(not s.combine or along in s.address_axes for s in stage):
+        return None
+    start = largest.args[0] - along
+    if any(atom.op != "axis" or atom in stage[0].axes for atom, _ in start.terms):
+        return None
+    odd = ix.affine([(atom, factor % UNROLL) for atom, factor in start.terms], start.shift % UNROLL)
+    return odd - odd // UNROLL * UNROLL  # and not a remainder, so that offsets are seen to be multiples
+
+
 def choose(stage: Stage, thread: Index, slot: Index) -> Layout:
     if not stage[0].axes:
         return {}
     traffic, budget = _coalescing(stage), MAX_NODES // len(walk(roots(stage)))
     fastest = max(reversed(traffic), key=traffic.__getitem__)
     others = [axis for axis in reversed(traffic) if axis is not fastest]
-    # An odd width has no aligned vectors, but a thread can still have several loads in flight.
-    is_spread = fastest.extent % 2 == 1 and fastest.extent >= UNROLL * WARP
-    fits = (n for n in (UNROLL, 2) if n <= budget and (is_spread or fastest.extent % n == 0))
+    # Rows of an odd width start anywhere. Where vectors cannot be aligned, a thread still has several loads in flight.
+    is_odd = fastest.extent % 2 == 1 and fastest.extent >= UNROLL * WARP
+    lead = _lead(stage, fastest) if is_odd and budget >= UNROLL else None
+    fits = (n for n in (UNROLL, 2) if n <= budget and (is_odd or fastest.extent % n == 0))
     unrolls, threads, free = {fastest: next(fits, 1)}, {}, thread.extent
     # The fewer threads share a sum, the less they exchange, and those of one warp need no barrier.
     is_summed = any(s.combine and fastest not in s.address_axes and slot in s.address_axes for s in stage)
@@ -74,14 +89,10 @@ def choose(stage: Stage, thread: Index, slot: Index) -> Layout:
     shares, bit = {}, 1
     for axis in [fastest, *others]:
         unroll = unrolls.get(axis, 1)
-        steps = -(-axis.extent // (threads[axis] * unroll))
-        shares[axis] = Share(
-            ix.axis(f"step.{axis.name}", steps),
-            thread // bit % threads[axis],
-            bit,
-            unroll,
-            is_spread and axis is fastest,
-        )
+        own_lead = lead if axis is fastest else None
+        steps = -(-(axis.extent + (unroll - 1) * bool(own_lead)) // (threads[axis] * unroll))
+        step, is_spread = ix.axis(f"step.{axis.name}", steps), is_odd and axis is fastest and not lead
+        shares[axis] = Share(step, thread // bit % threads[axis], bit, unroll, is_spread, own_lead or ix.ZERO)
         bit *= threads[axis]
     # The loops along which most terms meet go inside, so that they meet in registers.
     order = sorted(traffic, key=lambda axis: sum(axis not in statement.address_axes for statement in stage))

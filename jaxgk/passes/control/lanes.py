@@ -1,7 +1,7 @@
 """Turns mapped loops inside out: each task takes a few of the problems through all their steps, in its own cache."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -34,14 +34,21 @@ def _stays_on_one_thread(eqn: JaxprEqn) -> bool:
     return any(e.primitive.name == "pure_callback" or tile_loops.is_parallel_loop(e) for e in (eqn, *inner))
 
 
-def _sizes(loop: JaxprEqn, passage: through.Passage) -> tuple[float, float]:
-    """How many equations run in a loop that have the axis, and how many elements they compute."""
-    count = elements = 0.0
+def _steps(loop: JaxprEqn) -> Iterator[tuple[JaxprEqn, int]]:
+    """The equations that compute in a loop, each with how often it runs."""
     for eqn in (eqn for body in bodies(loop) for eqn in body.eqns if eqn.primitive.name not in VIEWS):
-        own = (1, size(eqn.outvars[0])) if eqn in passage.axes else (0, 0)
-        inner = _sizes(eqn, passage) if bodies(eqn) else own
-        count, elements = count + inner[0], elements + inner[1]
-    return count * work.trips(loop), elements * work.trips(loop)
+        for inner, times in _steps(eqn) if bodies(eqn) else [(eqn, 1)]:
+            yield inner, times * work.trips(loop)
+
+
+def _in_cache(loop: JaxprEqn, passage: through.Passage, count: int, target: Target) -> int | None:
+    """Of problems that are each several vectors wide, how many have all their steps' slices in cache together."""
+    inputs = (var for body in bodies(loop) for var in body.inputs if var in passage.dimensions)
+    largest = max(inputs, key=nbytes, default=None)
+    if not largest or all(n < 4 * LANES for d, n in enumerate(shape(largest)) if d != passage.dimensions[largest]):
+        return None
+    moving = (var for var in variables([*loop.invars, *loop.outvars]) if var in passage.dimensions)
+    return target.cache_bytes * count // sum(map(nbytes, moving))
 
 
 def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target) -> int | None:
@@ -52,15 +59,25 @@ def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target
             return None  # each tile would fetch that factor for itself
     inputs = (sum(nbytes(var) for var in body.inputs if var in passage.dimensions) for body in bodies(loop))
     held = max(*map(liveness.peak, bodies(loop)), 1) + max(inputs)
-    near, (equations, elements) = NEAR_BYTES * count // held, _sizes(loop, passage)
-    if elements >= equations * count * LANES * (2 if count < 2 * LANES else LANES):  # each has vectors of its own
+    near, steps = NEAR_BYTES * count // held, list(_steps(loop))
+    width = sum(n * (size(eqn.outvars[0]) / count) for eqn, n in steps if eqn in passage.axes)
+    equations, fitting = sum(n for eqn, n in steps if eqn in passage.axes), _in_cache(loop, passage, count, target)
+    if width >= equations * LANES * (2 if count < 2 * LANES else LANES):  # each has vectors of its own
         length = max(min(near, count // target.cores), 1)
+    elif fitting is not None and fitting < LANES <= width / equations / 2:
+        length = max(min(near, fitting, count // target.cores), 1)
     elif count < 2 * LANES:
         return None
     else:
         names = {eqn.primitive.name for body in bodies(loop) for part in nested(body) for eqn in part.eqns}
         longest = LONGEST["while" if "while" in {loop.primitive.name, *names} else "scan"]
         length = LANES * (min(longest, count // (2 if count <= 4 * LANES else 4), max(near, 2 * LANES)) // LANES)
+    own, shared = (
+        sum(n * work.of_equation(e, target) for e, n in steps if (e in passage.axes) == is_own)
+        for is_own in (True, False)
+    )
+    if shared * count > own * length:
+        return None  # most of a tile's work would be what every other tile does too
     return next(
         (n for n in range(length, length // 2, -LANES if length % LANES == 0 else -1) if count % n == 0), length
     )
