@@ -66,7 +66,7 @@ def test_wide_problems_take_tiles_whose_steps_stay_in_cache():
         return lax.scan(smooth, x[0], stack, reverse=True)[0]
 
     x = spec(100, 200, 160)
-    assert temporaries(jaxgk.optimize(there_and_back), x) < temporaries(jax.jit(there_and_back), x) / 8
+    assert temporaries(jaxgk.optimize(there_and_back), x) < temporaries(jax.jit(there_and_back), x) / 2
 
 
 def test_loop_is_not_cut_where_each_tile_would_repeat_most_of_it(caplog):

@@ -17,6 +17,7 @@ from jaxgk.loops.index import LANES, SHORT
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, updates_of
 from jaxgk.ops.atoms import Atom, shape, size, variables
 from jaxgk.ops.table import ELEMENTWISE, INDEXED
+from jaxgk.passes.canonical.updates import conditional_updates
 from jaxgk.passes.canonical.windows import as_grid, stacked_slices
 from jaxgk.passes.context import Context
 from jaxgk.planning import materialize
@@ -63,6 +64,8 @@ class Simplifier(Inliner):
             return stacked
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
             return eqn.invars
+        if name == "select_n" and all(case is eqn.invars[1] for case in eqn.invars[2:]):  # as in a mapped cond
+            return eqn.invars[1:2]
         if name in _NEUTRAL and (same := self._unchanged(eqn)):
             return same
         if name == "dot_general":
@@ -227,4 +230,4 @@ def _without_unread_vectors(eqn: JaxprEqn, live: set[Var]) -> JaxprEqn:
 def simplify(program: Program, context: Context) -> Program:
     has_windows = context.target.indexes_freely and not (context.no_kernels or context.table_refusal("windows"))
     program = _without_transposed_products(_scatter_into_addend(Simplifier(has_windows).flattened(program)))
-    return program.pruned(_without_unread_vectors)
+    return conditional_updates(program.pruned(_without_unread_vectors))

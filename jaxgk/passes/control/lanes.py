@@ -72,11 +72,11 @@ def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target
         names = {eqn.primitive.name for body in bodies(loop) for part in nested(body) for eqn in part.eqns}
         longest = LONGEST["while" if "while" in {loop.primitive.name, *names} else "scan"]
         length = LANES * (min(longest, count // (2 if count <= 4 * LANES else 4), max(near, 2 * LANES)) // LANES)
-    own, shared = (
+    own, repeated = (
         sum(n * work.of_equation(e, target) for e, n in steps if (e in passage.axes) == is_own)
         for is_own in (True, False)
     )
-    if shared * count > own * length:
+    if repeated * count > own * length:
         return None  # most of a tile's work would be what every other tile does too
     return next(
         (n for n in range(length, length // 2, -LANES if length % LANES == 0 else -1) if count % n == 0), length
