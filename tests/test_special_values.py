@@ -35,7 +35,7 @@ def check(function, *args, has_kernels=True):
     np.testing.assert_array_equal(np.flatnonzero((got != jitted) & (jitted == eager)), [])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", UNARY.split())
 def test_functions_of_one_value(name, dtype):
     is_rough = "gamma" in name and jax.__version_info__ < (0, 12)  # that XLA misses lgamma(1) and digamma(-0.0)

@@ -92,6 +92,8 @@ def of_steps(program: Program, costs: CostModel) -> float:
     total = 0.0
     for eqn in program.eqns:
         inner = sum(of_steps(body, costs) for body in bodies(eqn))
+        if eqn.primitive.name == "while" and shape(bodies(eqn)[0].outputs[0]):  # each step selects every carry
+            inner += sum(costs.traffic(nbytes(var)) for var in eqn.outvars)
         own = of_equation(eqn, costs) * (SORT_IN_XLA if eqn.primitive.name == "sort" else 1)
         total += (trips(eqn) * inner or own) + costs.dispatch / 8
     return total

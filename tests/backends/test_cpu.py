@@ -23,7 +23,7 @@ from jaxgk.loops.expr import F32, apply
 from jaxgk.loops.statement import Statement
 from tests.backends.guard_pages import run_against_guard_pages
 from tests.fuzz import whole_programs
-from tests.helpers import assert_close, machine, native_calls, normal, run_kernels, runnable_hosts, spec, whole
+from tests.helpers import assert_close, kernels, machine, native_calls, normal, run_kernels, runnable_hosts, spec, whole
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 8))
@@ -66,7 +66,7 @@ def test_long_rows_stay_off_the_stack():
     with mock.patch.object(native, "load", wraps=native.load) as load:
         got = run_kernels(function, x)
     assert_close(got, function(x.astype(float)), 1e-4)
-    for text in (entry.args[0] for entry in load.call_args_list):
+    for text in (text for entry in load.call_args_list for text in entry.args[0]):
         arrays = [line.split("[")[1].split(" x")[0] for line in text.splitlines() if "alloca [" in line]
         assert 8 * sum(map(int, arrays)) < 2**20
 
@@ -185,7 +185,7 @@ def test_softmax_computes_its_exponential_once():
     assert_close(got * 4096, np.exp(x.astype(float)) / np.exp(x.astype(float)).mean(1, keepdims=True))
     with mock.patch.object(native, "load", wraps=native.load) as twice, mock.patch.object(reuse, "KEPT_BYTES", 0):
         run_kernels(lambda x: jax.nn.softmax(x), x)
-    assert load.call_args.args[0].count("@llvm.fma") < twice.call_args.args[0].count("@llvm.fma")
+    assert load.call_args.args[0][0].count("@llvm.fma") < twice.call_args.args[0][0].count("@llvm.fma")
 
 
 @pytest.mark.parametrize("is_outside", [False, True])
@@ -196,3 +196,26 @@ def test_value_of_a_row_is_not_computed_again_by_an_outer_loop(is_outside):
     loops = (Loop(column, 8), Loop(slot))[:: 1 if is_outside else -1]
     *early, last = reuse.hoisted(stage, Schedule(slot, 8, loops), slot, "kept")
     assert (len(early), any(node.op == "tanh" for node in last[0].nodes)) == (is_outside, not is_outside)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "bfloat16"])
+@pytest.mark.parametrize("width", [5, 100])
+def test_narrow_elements_are_loaded_in_whole_vectors_that_stay_inside(dtype, width):
+    def program(xp, x):
+        return xp.roll(x, 1, 1) + xp.pad(x, 2)[3:-1, :-4] + xp.roll(x[:, ::-1], 2, 1)
+
+    x, processor = whole(3, width, dtype=dtype, low=0), runnable_hosts()[-1]
+    with mock.patch.object(host, "current", lambda: processor):
+        with mock.patch.object(call, "call", run_against_guard_pages):
+            assert_close(jaxgk.optimize(lambda x: program(jnp, x), backend="kernels")(x), program(np, x), 0)
+        (kernel,) = kernels(jaxgk.explain(lambda x: program(jnp, x), backend="kernels")(x))
+        assert "masked.load" not in call.listings(kernel.plan)["ll"]
+
+
+def test_long_phases_of_a_loop_are_modules_of_their_own():
+    def function(x):
+        return jax.lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x / jnp.exp(x.T).sum(0)), x)
+
+    (kernel,) = kernels(jaxgk.explain(function)(spec(500, 500)))
+    listings = call.listings(kernel.plan)
+    assert re.search(r"define void (@phase\w+)", listings["1.ll"])[1] in listings["ll"]

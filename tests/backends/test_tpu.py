@@ -27,7 +27,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("vmem", [400_000, tiles.VMEM_BYTES])
+@pytest.mark.parametrize("vmem", [400_000, pytest.param(tiles.VMEM_BYTES, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_agrees_with_float64_and_has_no_race(family, vmem):
     program, args = FAMILIES[family]

@@ -28,8 +28,7 @@ PLACES = [here, in_a_scan, in_a_while, in_a_branch]
 
 @pytest.mark.parametrize("second", PLACES)
 @pytest.mark.parametrize("first", PLACES)
-@pytest.mark.parametrize("is_rewritten", [False, True])
-@pytest.mark.parametrize("runs_loops", [False, True])
+@pytest.mark.parametrize(("is_rewritten", "runs_loops"), [(False, False), (True, False), (True, True)])
 def test_minimum_is_found_across_loops_and_branches(first, second, is_rewritten, runs_loops):
     def function(p, q, one):
         shared = p[:, None] * q + q

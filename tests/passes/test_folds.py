@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import jaxgk
-from tests.helpers import assert_close, normal, whole, wide
+from jaxgk.loops import tree
+from tests.helpers import assert_close, kernels, normal, whole, wide
 
 
 def in_kernels(function, *args):
@@ -75,3 +76,15 @@ def test_own_reducer_over_windows(start):
         return lax.reduce_window(x, start, jnp.logaddexp, (3, 4), (2, 1), [(1, 1), (2, 0)], (2, 1), (1, 2))
 
     assert_close(in_kernels(function, normal(21, 30)), jax.jit(function)(normal(21, 30)))
+
+
+def test_small_window_with_any_start_needs_no_loop():
+    def function(x):
+        return lax.reduce_window(x, np.float32(0), lax.max, (3, 3), (1, 1), "SAME")
+
+    x = whole(50, 60, low=-9)
+    assert_close(
+        in_kernels(function, x), np.lib.stride_tricks.sliding_window_view(np.pad(x, 1), (3, 3)).max((2, 3), initial=0)
+    )
+    (kernel,) = kernels(jaxgk.explain(function, backend="kernels")(x))
+    assert not any(isinstance(node, tree.Serial) for node in tree.nodes(kernel.plan.body.body))

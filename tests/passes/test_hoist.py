@@ -1,9 +1,13 @@
+import logging
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import jaxgk
 from jaxgk.graph.kernel import Kernel
-from tests.helpers import equations, loops_in_xla, normal, rewritten
+from tests.helpers import equations, loops_in_xla, normal, rewritten, spec
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +54,14 @@ def test_what_leaves_a_loop(kind, step, name, stays):
 def test_large_values_stay_under_a_limit(options, stays):
     program = looped("scan", lambda xp, a, h: h * xp.tanh(a))
     assert ("tanh" in in_body(rewritten(program, normal(600, 600), normal(600, 600), **options), "scan")) == stays
+
+
+@pytest.mark.parametrize(("function", "is_sunk"), [(jnp.abs, True), (jnp.log, False)])
+def test_only_a_cheap_constant_is_computed_again_in_each_step(function, is_sunk, caplog):
+    def iterated(x):
+        table = function(x[:, None] - x)
+        return lax.fori_loop(0, 9, lambda _, v: (table + v).max(1), x)
+
+    caplog.set_level(logging.DEBUG, "jaxgk")
+    jaxgk.explain(iterated)(spec(1000))
+    assert ("computed inside a loop" in caplog.text) == is_sunk

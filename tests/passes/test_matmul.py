@@ -15,7 +15,18 @@ from jaxgk.backends.cpu.codegen import arithmetic, multiply
 from jaxgk.backends.cpu.schedule import blocking
 from jaxgk.planning import matmul
 from tests.backends.guard_pages import run_against_guard_pages
-from tests.helpers import assert_close, machine, names, normal, rewritten, run_kernels, runnable_hosts, spec, whole
+from tests.helpers import (
+    assert_close,
+    kernels,
+    machine,
+    names,
+    normal,
+    rewritten,
+    run_kernels,
+    runnable_hosts,
+    spec,
+    whole,
+)
 
 SEEDS = range(int(os.environ.get("JAXGK_EXAMPLES", "300")) // 10)
 AFTER = [
@@ -208,3 +219,19 @@ def test_thin_products_sum_many_vectors_at_once(seed):
         got = jaxgk.optimize(lambda q, k: jnp.einsum("bhgd,bshd->bshg", q, k), backend="kernels")(query, keys)
     assert summed.called
     assert_close(got, np.einsum("bhgd,bshd->bshg", query, keys), 0)
+
+
+def test_product_of_booleans_is_one_of_floats():
+    a, b = whole(70, 300) > 2, whole(300, 50, high=40) < -2
+    report = rewritten(lambda _, a, b: a @ b, a, b, tolerance=0)
+    assert any("dot_general" in kernel.primitives and kernel.backend == "cpu" for kernel in report.kernels)
+
+
+def test_complex_product_in_a_loop_is_four_real_ones():
+    def function(a, x):
+        return lax.fori_loop(0, 2, lambda _, x: a @ x.T, x)
+
+    a, x = whole(48, 48) + 1j * whole(48, 48, seed=1), whole(48, 48, seed=2) * np.complex64(1 - 1j)
+    np.testing.assert_array_equal(run_kernels(function, a, x), a @ (a @ x.T).T)
+    (kernel,) = kernels(jaxgk.explain(function, backend="kernels")(a, x))
+    assert call.listings(kernel.plan)["loops.txt"].count("matrix tiles") == 4

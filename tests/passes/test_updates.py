@@ -1,4 +1,6 @@
-"""A choice between an array and its update becomes an update in place."""
+"""Updates that hold only on a condition, or only in part of an array, copy no more than they must."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +9,14 @@ import pytest
 from jax import lax
 
 import jaxgk
+from jaxgk.backends.cpu.schedule import phases
 from jaxgk.graph.program import Program, evaluate
+from jaxgk.loops import tree
 from jaxgk.options import Options
 from jaxgk.passes.canonical.expansions import inline
 from jaxgk.passes.canonical.simplify import simplify
 from jaxgk.staging.door import context_for
-from tests.helpers import assert_close, run_kernels, spec, temporaries, whole
+from tests.helpers import assert_close, kernels, run_kernels, spec, temporaries, whole
 
 
 def twice(x, i):
@@ -83,3 +87,55 @@ def test_loop_needs_no_second_table():
         return lax.scan(lambda t, row: (jnp.where(row[0] > 0, t.at[row.argmax()].add(row), t), None), table, rows)[0]
 
     assert temporaries(jaxgk.optimize(function), spec(4096, 64), spec(1000, 64)) < 4096
+
+
+def nodes(function, *args):
+    plans = (kernel.plan for kernel in kernels(jaxgk.explain(function)(*args)))
+    return [node for plan in plans for node in tree.nodes(phases.routine(plan).body)]
+
+
+def test_mapped_while_updates_its_buffers_in_place():
+    def trail(limit, cells):
+        return lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, s[1].at[s[0]].add(s[0])), (0, cells))[1]
+
+    args = np.arange(200, dtype=np.int32), whole(200, 512)
+    expected = args[1] + np.where(np.arange(512) < args[0][:, None], np.arange(512), 0)
+    assert_close(jaxgk.optimize(jax.vmap(trail))(*args), expected, 0)
+    (loop,) = (node for node in nodes(jax.vmap(trail), *args) if isinstance(node, tree.Repeat))
+    assert not any(isinstance(node, tree.Copy) and node.to.size >= 512 for node in tree.nodes(loop.body))
+
+
+@pytest.mark.parametrize(("shape", "branches"), [((40, 40), 2), ((8, 8), 0)])
+def test_large_carry_that_is_kept_or_replaced_takes_a_branch(shape, branches):
+    def step(xp, state, x):
+        now, best, sum_of_best = state
+        now = now + x
+        return now, xp.where(x > 1, now, best), xp.where(x <= 1, sum_of_best, sum_of_best + 2 * now)
+
+    def function(first, xs):
+        return lax.scan(lambda state, x: (step(jnp, state, x), None), (first,) * 3, xs)[0]
+
+    first, xs = whole(*shape), whole(3000, seed=1)
+    assert_close(
+        jaxgk.optimize(function)(first, xs), functools.reduce(functools.partial(step, np), xs, (first,) * 3), 0
+    )
+    assert sum(isinstance(node, tree.Branch) for node in nodes(function, first, xs)) == branches
+
+
+@pytest.mark.parametrize("shape", [(5000,), (70, 91), (400, 300), (40, 50, 33)])
+def test_stencil_copies_only_its_border(shape):
+    inside, before, after = ((slice(*ends),) * len(shape) for ends in ((1, -1), (0, -2), (2, None)))
+
+    def function(u):
+        return lax.fori_loop(0, 5, lambda _, u: u.at[inside].set(u[before] - u[after]), u)
+
+    u = whole(*shape)
+    expected = u.copy()
+    for _ in range(5):
+        expected[inside] = expected[before] - expected[after]
+    assert_close(run_kernels(function, u), expected, 0)
+    (loop,) = (node for node in nodes(function, u) if isinstance(node, tree.Serial))
+    inner = list(tree.nodes(loop.body))
+    assert (
+        not any(isinstance(node, tree.Copy) for node in inner) and sum(isinstance(n, tree.Parallel) for n in inner) < 2
+    )

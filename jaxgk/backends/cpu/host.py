@@ -22,6 +22,9 @@ class Host(NamedTuple):
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"
 
+    def masks_loads(self, itemsize: int) -> bool:
+        return self.has("avx512bw") or (self.is_x86 and itemsize >= 4)
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")

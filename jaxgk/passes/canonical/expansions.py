@@ -14,7 +14,7 @@ from jaxgk.ops import registry
 from jaxgk.ops.accumulations import COMBINERS, SCATTERS
 from jaxgk.ops.atoms import Atom, size, variables
 from jaxgk.ops.table import INDEXED, VIEWS
-from jaxgk.passes.canonical import cumulative, enclosed, nibbles, order, sampling, windows
+from jaxgk.passes.canonical import cumulative, enclosed, nibbles, order, products, sampling, windows
 from jaxgk.passes.context import Context
 from jaxgk.planning import work
 
@@ -49,8 +49,11 @@ def _expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
     name = eqn.primitive.name
     if context.is_enclosed and (found := enclosed.expansion(eqn, context.target.name)):
         return found
-    if context.target.has_product_kernels and not context.no_kernels and (found := nibbles.expansion(eqn)):
-        return found if work.repays_a_call([eqn], context.call_cost, context.target) else None
+    if context.target.has_product_kernels and not context.no_kernels:
+        if found := nibbles.expansion(eqn):
+            return found if work.repays_a_call([eqn], context.call_cost, context.target) else None
+        if found := products.expansion(eqn, context.is_enclosed):
+            return found
     if name in INDEXED:
         return _of_whole_array(eqn) if name in SCATTERS and not size(eqn.invars[1]) else None
     if eqn.primitive in registry.EXPANSIONS:

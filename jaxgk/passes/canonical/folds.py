@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from jaxgk.graph.program import evaluate
 from jaxgk.loops.expr import DTYPES, held_as
 from jaxgk.loops.index import LANES
+from jaxgk.ops.accumulations import MAX_WRITTEN_OUT
 from jaxgk.ops.atoms import shape, size
 from jaxgk.passes.canonical.steps import at, mapped, put, steps
 from jaxgk.passes.canonical.windows import places_in_windows
@@ -55,6 +56,8 @@ def _folded(reducer: Callable[..., Any], terms: Sequence[Any], starts: Sequence[
     def fold(totals: Any, terms: Any) -> Any:
         if terms[0].ndim == len(dims):
             return mapped(reducer, len(dims))(*totals, *terms)
+        if terms[0].size <= MAX_WRITTEN_OUT * math.prod(dims):  # the terms then need no array
+            return functools.reduce(fold, zip(*map(jnp.unstack, terms), strict=True), totals)
         return lax.scan(lambda totals, terms: (fold(totals, terms), None), totals, terms)[0]
 
     return fold([lax.broadcast(start, dims) for start in starts], terms)

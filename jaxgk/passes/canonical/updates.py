@@ -1,18 +1,17 @@
 """`where(p, x.at[i].set(v), x)` as an update that does nothing unless `p`, and so needs no second array."""
 
-import heapq
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
-from jaxgk.graph.program import Program, Writer, producers, users
+from jaxgk.graph.program import Program, Writer
+from jaxgk.graph.selects import Selects
 from jaxgk.loops.expr import DTYPES
 from jaxgk.ops.accumulations import SCATTERS, updates_of
 from jaxgk.ops.atoms import Atom, shape, size, variables
-from jaxgk.ops.table import INDEXED
 
 Dimensions = tuple[int, ...]
 
@@ -64,57 +63,29 @@ def _skipped_unless(update: JaxprEqn, which: Atom, case: int, along: Dimensions)
     return [*writer.eqns, update.replace(invars=[operand, second, *rest], params=params)]
 
 
-class _Choices:
-    def __init__(self, program: Program) -> None:
-        self.eqns, self.made, self.readers = program.eqns, producers(program.eqns), users(program.eqns)
-        self.results, self.places = set(variables(program.outputs)), {eqn: n for n, eqn in enumerate(program.eqns)}
-
-    def _only_for(self, select: JaxprEqn, case: Var) -> list[JaxprEqn]:
-        """In order, the equations that nothing needs but one case. Their values do not matter unless it is chosen."""
-        found, pending = dict[JaxprEqn, None](), [-self.places[self.made[case]]] if case in self.made else []
-        while pending:
-            eqn = self.eqns[-heapq.heappop(pending)]
-            others = [r for var in eqn.outvars for r in self.readers[var] if r not in found]
-            is_private = others == [select] * (case in eqn.outvars) and self.results.isdisjoint(eqn.outvars)
-            if (
-                is_private and eqn not in found and eqn.primitive.name in INDEXED
-            ):  # a loop might never end on other values
-                found[eqn] = None
-                for var in (var for var in variables(eqn.invars) if var in self.made):
-                    heapq.heappush(pending, -self.places[self.made[var]])
-        return [*found][::-1]
-
-    def _condition(self, which: Atom) -> tuple[Atom, Dimensions]:
-        """Without its broadcasts, and the dimensions along which it varies."""
-        dims = tuple(range(len(shape(which))))
-        while isinstance(which, Var) and which in self.made and self.made[which].primitive.name == "broadcast_in_dim":
-            eqn = self.made[which]
-            which, dims = eqn.invars[0], tuple(dims[d] for d in eqn.params["broadcast_dimensions"])
-        return which, tuple(d for d, n in zip(dims, shape(which), strict=True) if n > 1)
-
-    def rewritten(self, select: JaxprEqn) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
-        """The equations that go, and those that take the place of the select. Each case must update one array."""
-        (which, along), cases = self._condition(select.invars[0]), select.invars[1:]
-        old, new, chains = list[JaxprEqn](), list[JaxprEqn](), []
-        for base in cases:
-            own, chain = self._only_for(select, base) if isinstance(base, Var) else [], list[JaxprEqn]()
-            for eqn in reversed(own):
-                # Another reader could look at a problem that has skipped the update.
-                if eqn.outvars[0] is base and _can_be_skipped(eqn, along) and not (along and self.readers[base][1:]):
-                    chain, base = [eqn, *chain], eqn.invars[0]
-            chains.append((base, chain, own))
-        if any(base is not chains[0][0] for base, _, _ in chains) or not any(chain for _, chain, _ in chains):
-            return [], []
-        value = chains[0][0]
-        for case, (_, chain, own) in enumerate(chains):
-            for eqn in own:
-                if eqn in chain:
-                    new += _skipped_unless(eqn.replace(invars=[value, *eqn.invars[1:]]), which, case, along)
-                    value = eqn.outvars[0]
-                else:
-                    new.append(eqn)
-            old += own
-        return old, [*new[:-1], new[-1].replace(outvars=select.outvars)]
+def _rewritten(selects: Selects, select: JaxprEqn) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    """The equations that go, and those that take the place of the select. Each case must update one array."""
+    (which, along), cases = selects.condition(select.invars[0]), select.invars[1:]
+    old, new, chains = list[JaxprEqn](), list[JaxprEqn](), []
+    for base in cases:
+        own, chain = selects.only_for(select, base), list[JaxprEqn]()
+        for eqn in reversed(own):
+            # Another reader could look at a problem that has skipped the update.
+            if eqn.outvars[0] is base and _can_be_skipped(eqn, along) and not (along and selects.readers[base][1:]):
+                chain, base = [eqn, *chain], eqn.invars[0]
+        chains.append((base, chain, own))
+    if any(base is not chains[0][0] for base, _, _ in chains) or not any(chain for _, chain, _ in chains):
+        return [], []
+    value = chains[0][0]
+    for case, (_, chain, own) in enumerate(chains):
+        for eqn in own:
+            if eqn in chain:
+                new += _skipped_unless(eqn.replace(invars=[value, *eqn.invars[1:]]), which, case, along)
+                value = eqn.outvars[0]
+            else:
+                new.append(eqn)
+        old += own
+    return old, [*new[:-1], new[-1].replace(outvars=select.outvars)]
 
 
 def conditional_updates(program: Program) -> Program:
@@ -124,9 +95,9 @@ def conditional_updates(program: Program) -> Program:
     ]
     if not selects:
         return program
-    choices, replaced = _Choices(program), dict[JaxprEqn, list[JaxprEqn]]()
+    choices, replaced = Selects(program), dict[JaxprEqn, list[JaxprEqn]]()
     for select in selects:
-        old, new = choices.rewritten(select)
+        old, new = _rewritten(choices, select)
         if new and replaced.keys().isdisjoint(old):
             replaced |= {eqn: [] for eqn in old} | {select: new}
     changed = program.with_eqns(new for eqn in program.eqns for new in replaced.get(eqn, [eqn]))

@@ -12,13 +12,15 @@ from jaxgk.passes.canonical import order
 from jaxgk.passes.canonical.expansions import inline
 from jaxgk.passes.canonical.simplify import simplify
 from jaxgk.passes.context import Context
+from jaxgk.passes.control.branches import with_branches
 from jaxgk.planning import matmul
 
 
 def _expanded(program: Program, context: Context) -> Program:
     if not compat.has_only_arrays(program.inputs, program.eqns):
         return program
-    return map_bodies(simplify(inline(program, context), context), lambda body, _: _expanded(body, context))
+    flat = simplify(inline(program, context), context)
+    return map_bodies(flat, lambda body, holder: with_branches(_expanded(body, context), holder))
 
 
 def _obstacle(eqn: JaxprEqn, context: Context) -> str | None:

@@ -61,7 +61,15 @@ def _producer(values: list[Var], cheap: dict[Var, JaxprEqn]) -> list[JaxprEqn]:
 def _is_worth_sinking(var: Var, cheap: dict[Var, JaxprEqn], context: Context) -> bool:
     eqns, target = _producer([var], cheap), context.target
     is_small = SHRINK * sum(map(nbytes, free_variables(eqns))) <= nbytes(var)
-    return is_small and materialize.efforts(eqns, target)[var].arithmetic <= 2 * target.traffic(nbytes(var))
+    # Loading hides behind the loop's other work, and an array that is not huge may come from a cache.
+    share = 2 if context.options.memory_limit is not None else 1 if nbytes(var) >= target.fresh_bytes else 0.5
+    log.debug(
+        "SINK %s %s %s",
+        var.aval,
+        is_small,
+        materialize.efforts(eqns, target)[var].arithmetic / target.traffic(nbytes(var)),
+    )
+    return is_small and materialize.efforts(eqns, target)[var].arithmetic <= share * target.traffic(nbytes(var))
 
 
 def sink(program: Program, context: Context) -> Program:

@@ -13,11 +13,12 @@ from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects
 
 from jaxgk import compat
 from jaxgk.graph.barriers import unfilled_p
-from jaxgk.graph.program import Program, bodies, literal, passed_into, producers, trace, trace_cached
+from jaxgk.graph.program import Program, Writer, bodies, literal, passed_into, producers, trace, trace_cached
 from jaxgk.loops.expr import I32, U32
 from jaxgk.ops.atoms import Atom, shape, size
 from jaxgk.passes.canonical import order
 from jaxgk.passes.canonical.simplify import Simplifier
+from jaxgk.passes.canonical.updates import conditional_updates
 from jaxgk.passes.memory.tile_loops import is_parallel_loop
 from jaxgk.planning.control.blocks import Carry, Choice, Item, Loop
 
@@ -36,6 +37,14 @@ def _put(stack: Any, value: Any, position: Any) -> Any:
 
 def _if_going(going: Any, old: Any, new: Any) -> Any:
     return lax.select(lax.broadcast_in_dim(going, old.shape, range(going.ndim)), new, old)
+
+
+def _while_going(loop: JaxprEqn, going: Atom) -> Program:
+    """A mapped loop's body, with an input more, which leaves the problems that are done as they are."""
+    body, writer, test = bodies(loop)[1], Writer(loop), Var(going.aval)
+    pairs = zip(body.inputs[-len(body.outputs) :], body.outputs, strict=True)
+    ends = [writer.call(_if_going, [test, old, new]) if new is not old and size(old) else old for old, new in pairs]
+    return conditional_updates(Program([test, *body.inputs], [*body.eqns, *writer.eqns], ends, body.constants))
 
 
 def _step(inner: Var, first: Atom, following: Atom, made: dict[Var, JaxprEqn], trips: int) -> int | None:
@@ -97,7 +106,10 @@ class _Unnester(Simplifier):
                 v: self._call(_progression, [counter], int(firsts[v].val), n, v.aval) for v, n in steps.items()
             }
             slices = [self._call(_slice, [stack, at]) for stack in eqn.invars[fixed + count :]]
-            ends = self.inline(body, [*eqn.invars[:fixed], *(values.get(var, var) for var in inners), *slices])
+            ends = self.inline(
+                body,
+                [*eqn.invars[:fixed], *(values.get(var, var) for var in inners), *slices],
+            )
             ends[count:] = [self._call(_put, [stack, y, at]) for stack, y in zip(stacks, ends[count:], strict=True)]
             pairs = zip((*inners, *stacks), ends, strict=True)
             followings = {var: self.moved(end) for var, end in pairs if var not in values and size(var)}
@@ -117,9 +129,9 @@ class _Unnester(Simplifier):
             (going,) = self.inline(test, [*of_test[:-count], *values])
             any_going = self.moved(self._call(jnp.any, [going]) if shape(going) else going)
             with self._block() as items:
-                ends = dict(zip(inners, self.inline(body, [*of_body[:-count], *values]), strict=True))
+                piece, given = (_while_going(eqn, going), [going]) if shape(going) else (body, [])
+                ends = dict(zip(inners, self.inline(piece, [*given, *of_body[:-count], *values]), strict=True))
                 ends = {var: end for var, end in ends.items() if var not in kept and size(var)}
-                ends = {v: self._call(_if_going, [going, v, end]) if shape(going) else end for v, end in ends.items()}
                 followings = {var: self.moved(end) for var, end in ends.items()}
         lasts = kept | self._loop(Loop([], items, before=before, test=any_going), firsts, followings)
         return [lasts.get(var, var) for var in inners]

@@ -23,6 +23,10 @@ class Address(NamedTuple):
     irregular: Value | None = None
     is_roomy: bool = False  # whether a whole vector from there is in the function's own memory, whatever its mask
 
+    def moved(self, shift: int) -> "Address":
+        """Where an access starts that does not follow the lanes, and so may not be roomy."""
+        return Address(self.base, self.shift + shift)
+
 
 class Memory:
     def __init__(self, builder: Builder, pointers: Callable[[Buffer], str], opaque_true: Value) -> None:
@@ -51,10 +55,23 @@ class Memory:
             pointer = self.pointer(buffer, address, line * LINE_BYTES // buffer.dtype.itemsize)
             self._b.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {3 if is_soon else 2}, i32 1)")
 
-    def _load(self, pointer: str, dtype: np.dtype, lanes: int, mask: Value | None, is_roomy: bool) -> Value:
-        if mask is None or is_roomy:
-            whole = self._b.load(pointer, dtype, lanes)
-            return self._b.select(mask, whole, Value("zeroinitializer", dtype, lanes)) if mask else whole
+    def _near(self, buffer: Buffer, address: Address, lanes: int) -> str:
+        """Where a whole vector can be loaded. One that crosses an end of its buffer is copied, lane by lane."""
+        b, dtype = self._b, arithmetic.memory_type(buffer.dtype)
+        first, copy = self.offsets(address, 0, I64), b.stack(dtype, lanes)
+        crosses = b.binary("icmp uge", first, max(buffer.size - lanes + 1, 0))
+        with b.when(crosses, is_rare=True), b.loop(constant(0), constant(lanes), is_entered=True) as lane:
+            inside = b.intrinsic("umin", b.binary("add", first, lane), constant(buffer.size - 1))
+            b.store(b.pointer(copy, dtype, lane), b.load(self.pointer(buffer, Address(inside, 0)), dtype))
+        return b.named(f"select {crosses}, ptr {copy}, ptr {self.pointer(buffer, address)}")
+
+    def _load(self, buffer: Buffer, address: Address, lanes: int, mask: Value | None) -> Value:
+        dtype, pointer = arithmetic.memory_type(buffer.dtype), self.pointer(buffer, address)
+        if mask is None:
+            return self._b.load(pointer, dtype, lanes)
+        if address.is_roomy or not self._b.host.masks_loads(dtype.itemsize):  # LLVM would branch for each lane
+            whole = self._b.load(pointer if address.is_roomy else self._near(buffer, address, lanes), dtype, lanes)
+            return self._b.select(mask, whole, Value("zeroinitializer", dtype, lanes))
         kind = type_name(dtype, lanes)
         # With the alignment as an operand, which LLVM 20 needs and later ones accept.
         call = f"@llvm.masked.load.{mangled(dtype, lanes)}.p0(ptr {pointer}, i32 {dtype.itemsize}"
@@ -84,17 +101,10 @@ class Memory:
     def _read_vectors(self, buffer: Buffer, address: Address, run: int, lanes: int, mask: Value | None) -> list[Value]:
         b, dtype, stride = self._b, arithmetic.memory_type(buffer.dtype), address.stride
         if address.irregular is None and stride == 1:
-            return [
-                self._load(self.pointer(buffer, address, shift), dtype, lanes, mask, address.is_roomy)
-                for shift in range(run)
-            ]
+            return [self._load(buffer, address._replace(shift=address.shift + n), lanes, mask) for n in range(run)]
         if address.irregular is None and stride == -1:
-            back = range(lanes - 1, -1, -1)
-            pointers = [self.pointer(buffer, address, shift + 1 - lanes) for shift in range(run)]
-            return [
-                b.shuffle([self._load(p, dtype, lanes, mask and b.shuffle([mask], back), False)], back)
-                for p in pointers
-            ]
+            back, firsts = range(lanes - 1, -1, -1), (address.moved(shift + 1 - lanes) for shift in range(run))
+            return [b.shuffle([self._load(buffer, at, lanes, mask and b.shuffle([mask], back))], back) for at in firsts]
         if address.irregular is None and 1 < stride <= MAX_STRIDE and mask is None:
             # Whole vectors cover the span. The last is moved back so that it ends with the last element.
             span = stride * (lanes - 1) + run
@@ -138,30 +148,27 @@ class Memory:
             vectors = [b.shuffle(pair, range(odd, 2 * lanes, 2)) for odd in (0, 1) for pair in pairs]
         return vectors
 
-    def _update(
-        self, buffer: Buffer, pointer: str, value: Value, how: str | None, mask: Value | None, is_roomy: bool = False
-    ) -> None:
+    def _update(self, buffer: Buffer, address: Address, value: Value, how: str | None, mask: Value | None) -> None:
         b, dtype = self._b, buffer.dtype
         if how not in (None, "set"):
-            old = arithmetic.from_memory(
-                b, self._load(pointer, arithmetic.memory_type(dtype), value.lanes, mask, is_roomy), dtype
-            )
+            old = arithmetic.from_memory(b, self._load(buffer, address, value.lanes, mask), dtype)
             value = arithmetic.binary(b, str(how), old, arithmetic.convert(b, value, held_as(dtype)))
-        self._store(pointer, arithmetic.to_memory(b, value, dtype, how in (None, "set")), mask, is_roomy)
+        stored = arithmetic.to_memory(b, value, dtype, how in (None, "set"))
+        self._store(self.pointer(buffer, address), stored, mask, address.is_roomy)
 
     def write(self, buffer: Buffer, address: Address, values: list[Value], how: str | None, mask: Value | None) -> None:
         """Sets, or combines with, the elements at consecutive offsets. Lanes that collide take turns."""
         b, run, lanes = self._b, len(values), values[0].lanes
         if not lanes or (address.irregular is None and address.stride == 1):
             for shift, value in enumerate(values):
-                self._update(buffer, self.pointer(buffer, address, shift), value, how, mask, address.is_roomy)
+                self._update(buffer, address._replace(shift=address.shift + shift), value, how, mask)
             return
         order = [shift * lanes + lane for lane in range(lanes) for shift in range(run)]
         if address.irregular is None and address.stride == run:
             for start in range(0, len(order), lanes):
                 picks = order[start : start + lanes]
                 part = mask and b.shuffle([mask], [pick % lanes for pick in picks])
-                self._update(buffer, self.pointer(buffer, address, start), b.shuffle(values, picks), how, part)
+                self._update(buffer, address.moved(start), b.shuffle(values, picks), how, part)
             return
         offsets = self.offsets(address, lanes, I32 if buffer.size < 2**31 else I64)
         offsets = b.select(mask, offsets, constant(-1, offsets.dtype)) if mask else offsets
@@ -191,4 +198,4 @@ class Memory:
                 with b.when(b.binary("icmp sge", offset, 0) if may_skip else constant(True, BOOL)):
                     source = b.pointer(value_array, spilled.dtype, b.binary("mul", lane, run))
                     value = arithmetic.from_memory(b, b.load(source, spilled.dtype, run if run > 1 else 0), dtype)
-                    self._update(buffer, self.pointer(buffer, Address(offset, 0)), value, how, None)
+                    self._update(buffer, Address(offset, 0), value, how, None)

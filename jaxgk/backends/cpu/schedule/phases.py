@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
 from jaxgk.backends.cpu import host
-from jaxgk.backends.cpu.schedule import sorting
+from jaxgk.backends.cpu.schedule import borders, sorting
 from jaxgk.loops import index as ix
 from jaxgk.loops import stages, tree
 from jaxgk.loops.expr import I64, Expr, convert, identity, neutral
@@ -157,8 +158,10 @@ def _of_product(plan: Plan) -> Routine:
 def _with_loops(body: list[Node], is_alone: bool = False) -> list[Node]:
     """A body that `is_alone` is one task's."""
     nodes = []
-    for node in body:
-        if isinstance(node, Plan):
+    for node, following in itertools.zip_longest(body, body[1:]):
+        if isinstance(node, Copy) and (parts := borders.still_needed(node, following)):
+            nodes += parts
+        elif isinstance(node, Plan):
             nodes += routine(node).body
         elif isinstance(node, tree.Sort):
             nodes += sorting.phases(node, host.current(), is_alone)

@@ -17,6 +17,7 @@ from jaxgk.planning.statements import LONGEST_CHAIN
 from jaxgk.planning.targets import cpu
 
 MAX_STRIDE = 12  # up to which a strided vector is whole loads and shuffles, and not a gather
+MAX_LANES = 32
 MAX_BODY = 320  # operations in an unrolled loop body
 LATENCY = 10  # of one step of an accumulator, in operations that could have run meanwhile
 LINE_BYTES = 64
@@ -88,6 +89,9 @@ class _Estimator:
             self.arithmetic[node.axes] += 0 if node.op == "load" or node in fused else cost.operation(node.op)
         sizes = [s.value.dtype.itemsize for s in stage] + [buffer.dtype.itemsize for buffer, _, _ in self.loads]
         self.itemsize = 8 if 2 * sizes.count(8) > len(sizes) else F32.itemsize
+        if all(offset.stride(axis) is not None for _, offset, _ in self.loads for axis in stage[0].axes):
+            computed = (node for node in nodes if not isinstance(node, Index))
+            self.itemsize = min(self.itemsize, max(sizes + [node.dtype.itemsize for node in computed]))
 
     def _access(self, schedule: Schedule, buffer: Buffer, offset: Index, transposed: int = 1) -> float:
         """Of moving one vector. `transposed` vectors may be loaded together."""
@@ -244,7 +248,7 @@ def _fastest(statements: tuple[Statement, ...], host: Host, ragged: frozenset[In
     stage = list(statements)
     estimator = _Estimator(stage)
     contiguous = {axis for _, offset, _ in estimator.loads for axis in stage[0].axes if offset.stride(axis) == 1}
-    order, lanes = _natural_order(stage, estimator), host.vector_bytes // estimator.itemsize
+    order, lanes = _natural_order(stage, estimator), min(host.vector_bytes // estimator.itemsize, MAX_LANES)
     # A window's axes lie among those that it slides along, and its terms only meet in registers if they are inside.
     sliding = _sliding_axes(stage, estimator)
     orders = dict.fromkeys([tuple(order), tuple(sorted(order, key=sliding.__contains__))])

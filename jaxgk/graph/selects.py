@@ -1,0 +1,43 @@
+"""What decides each select of a program, and what is computed for one of its cases alone."""
+
+import heapq
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgk.graph.program import Program, producers, users
+from jaxgk.ops.atoms import Atom, shape, variables
+from jaxgk.ops.table import INDEXED
+
+
+class Selects:
+    def __init__(self, program: Program) -> None:
+        self.eqns, self.made, self.readers = program.eqns, producers(program.eqns), users(program.eqns)
+        self.results, self.places = set(variables(program.outputs)), {eqn: n for n, eqn in enumerate(program.eqns)}
+
+    def only_for(self, select: JaxprEqn, case: Atom) -> list[JaxprEqn]:
+        """In order, the equations that nothing needs but one case. Their values do not matter unless it is chosen."""
+        found, pending = (
+            dict[JaxprEqn, None](),
+            [-self.places[self.made[v]] for v in variables([case]) if v in self.made],
+        )
+        while pending:
+            eqn = self.eqns[-heapq.heappop(pending)]
+            others = [r for var in eqn.outvars for r in self.readers[var] if r not in found]
+            is_private = others == [select] * any(var is case for var in eqn.outvars) and self.results.isdisjoint(
+                eqn.outvars
+            )
+            if (
+                is_private and eqn not in found and eqn.primitive.name in INDEXED
+            ):  # a loop might never end on other values
+                found[eqn] = None
+                for var in (var for var in variables(eqn.invars) if var in self.made):
+                    heapq.heappush(pending, -self.places[self.made[var]])
+        return [*found][::-1]
+
+    def condition(self, which: Atom) -> tuple[Atom, tuple[int, ...]]:
+        """Without its broadcasts, and the dimensions along which it varies."""
+        dims = tuple(range(len(shape(which))))
+        while isinstance(which, Var) and which in self.made and self.made[which].primitive.name == "broadcast_in_dim":
+            eqn = self.made[which]
+            which, dims = eqn.invars[0], tuple(dims[d] for d in eqn.params["broadcast_dimensions"])
+        return which, tuple(d for d, n in zip(dims, shape(which), strict=True) if n > 1)

@@ -1,0 +1,41 @@
+"""`where(p, new, old)` of a large carry as a branch, which neither computes nor copies anything unless `p`."""
+
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var, new_jaxpr_eqn, no_effects, primitives
+
+from jaxgk.graph.program import Program, Writer, carries, free_variables
+from jaxgk.graph.selects import Selects
+from jaxgk.ops.atoms import nbytes, variables
+
+LEAST_BYTES = 4096  # a smaller select takes less time than a branch that is wrongly foreseen
+
+
+def _number(which: Any) -> Any:
+    return which.reshape(()).astype(np.int32)
+
+
+def with_branches(body: Program, holder: JaxprEqn) -> Program:
+    """For a body in a kernel. XLA's own conditionals copy what passes through them."""
+    kept = {
+        new: old for old, new in carries(holder, body).items() if isinstance(new, Var) and nbytes(new) >= LEAST_BYTES
+    }
+    found = [
+        e for e in body.eqns if e.primitive.name == "select_n" and kept.get(e.outvars[0]) in variables(e.invars[1:])
+    ]
+    if not found:
+        return body
+    selects, replaced = Selects(body), dict[JaxprEqn, list[JaxprEqn]]()
+    for select in found:
+        (which, along), cases = selects.condition(select.invars[0]), select.invars[1:]
+        parts = [selects.only_for(select, case) for case in cases]
+        moved = [eqn for part in parts for eqn in part]
+        if along or not replaced.keys().isdisjoint(moved):
+            continue
+        writer, operands = Writer(select), free_variables([*moved, select.replace(invars=cases)])
+        arms = tuple(Program(operands, part, [case]).to_jaxpr() for part, case in zip(parts, cases, strict=True))
+        invars = [writer.call(_number, [which]), *operands]
+        branch = new_jaxpr_eqn(invars, select.outvars, primitives.cond_p, {"branches": arms}, no_effects)
+        replaced |= {eqn: [] for eqn in moved} | {select: [*writer.eqns, branch]}
+    return body.with_eqns(new for eqn in body.eqns for new in replaced.get(eqn, [eqn]))
