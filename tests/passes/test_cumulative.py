@@ -1,3 +1,6 @@
+import functools
+
+import jax
 import numpy as np
 import pytest
 from jax import lax
@@ -39,3 +42,10 @@ def test_a_later_nan_or_infinity_does_not_reach_back():
 
 def test_half_precision_does_not_stall():
     assert run_kernels(lax.cumsum, np.ones(4096, "bfloat16"))[-1] == 4096
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_short_running_product_of_floats_keeps_its_order(reverse):
+    function = functools.partial(lax.cumprod, axis=0, reverse=reverse)
+    x = np.tile(np.float32([[1e30], [1e-30], [1e-30], [1e30], [1e30], [0], [1e30]]), 40)
+    np.testing.assert_allclose(run_kernels(function, x), jax.jit(function)(x), 1e-6)

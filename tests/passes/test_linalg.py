@@ -125,3 +125,11 @@ def test_tridiagonal_solve_pivots(length):
     with jax.enable_x64():
         expected = lax.linalg.tridiagonal_solve(*(x.astype(float) for x in args))
     np.testing.assert_allclose(without_lapack(lax.linalg.tridiagonal_solve, *args), expected, rtol=2e-3, atol=1e-4)
+
+
+def test_gradient_of_determinants_and_inverses_runs_a_few_matrices_at_a_time():
+    def energy(x):
+        return ((jnp.linalg.inv(x) ** 2).sum((1, 2)) + jnp.log(jnp.linalg.det(x)) ** 2).mean()
+
+    report = jaxgk.explain(jax.grad(energy))(jax.ShapeDtypeStruct((60_000, 3, 3), "float32"))
+    assert 1.5 * report.peak_bytes_after < report.peak_bytes_before

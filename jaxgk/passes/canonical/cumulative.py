@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jaxgk.loops.expr import BOOL, DTYPES, held_as, identity
 from jaxgk.loops.index import LANES, SHORT
 from jaxgk.ops.accumulations import COMBINERS, REDUCERS, must_keep_order
-from jaxgk.ops.atoms import size
+from jaxgk.ops.atoms import shape, size
 
 _KINDS = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 
@@ -26,7 +26,7 @@ def _padded(x: jax.Array, how: str, axis: int, low: int, high: int) -> jax.Array
 def _prefixes(x: jax.Array, how: str, axis: int, reverse: bool) -> jax.Array:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     block = SHORT if math.prod(after) >= LANES else LANES  # a vector, unless those run across the axis
-    if length <= block:
+    if length <= (LANES if how == "mul" else block):
         pairs = (*before, length, length, *after)
         terms = lax.broadcast_in_dim(x, pairs, [d + (d > axis) for d in range(x.ndim)])
         term, result = (lax.broadcasted_iota(np.int32, pairs, d) for d in (axis, axis + 1))
@@ -46,11 +46,8 @@ def _cumulative(how: str, x: jax.Array, *, axis: int, reverse: bool) -> jax.Arra
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     how = _KINDS.get(eqn.primitive.name)
-    if (
-        how is None
-        or eqn.outvars[0].aval.dtype not in DTYPES - {BOOL}
-        or not size(eqn.outvars[0])
-        or must_keep_order(eqn)
-    ):
+    if how is None or eqn.outvars[0].aval.dtype not in DTYPES - {BOOL} or not size(eqn.outvars[0]):
+        return None
+    if must_keep_order(eqn) and shape(eqn.outvars[0])[eqn.params["axis"]] > LANES:  # only one block is done in order
         return None
     return functools.partial(_cumulative, how)

@@ -195,12 +195,15 @@ def around(
 
 def with_one(graph: Graph, chosen: dict[int, Axis], count: int, seed: int) -> Region | None:
     """The single loop that has one equation, and all that can run beside it."""
-    chosen = _without_whole_views(graph, chosen)
-    if seed not in chosen:
-        return None
-    times = _times(graph, chosen)
-    chosen = _without_whole_views(graph, {n: axis for n, axis in chosen.items() if times[n] == times[seed]})
-    times, members = _times(graph, chosen), sorted(chosen)
+    while True:  # a view that is left out makes its readers wait for the loop
+        chosen = _without_whole_views(graph, chosen)
+        if seed not in chosen:
+            return None
+        times = _times(graph, chosen)
+        if all(times[number] == times[seed] for number in chosen):
+            break
+        chosen = {number: axis for number, axis in chosen.items() if times[number] == times[seed]}
+    members = sorted(chosen)
     results = [var for number in members for var in graph.eqns[number].outvars]
     outputs = [
         var
@@ -208,5 +211,4 @@ def with_one(graph: Graph, chosen: dict[int, Axis], count: int, seed: int) -> Re
         if var in graph.results
         or not all(_is_piecewise(graph, chosen, var, *use) for use in graph.readers.get(var, ()))
     ]
-    is_one = len({times[number] for number in members}) == 1
-    return Region(graph, count, chosen, times, [Loop(times[seed], members, outputs)]) if is_one else None
+    return Region(graph, count, chosen, times, [Loop(times[seed], members, outputs)])
