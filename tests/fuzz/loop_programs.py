@@ -72,6 +72,8 @@ class Builder:
                 lambda: x.at[:, :-1].set(x[:, :-1] + self.value(pool, self.sides)[:, 1:]),
                 lambda: tamed(x.at[self.index(pool, (rows,))].add(self.value(pool, self.sides))),
                 lambda: x[self.index(pool, (rows,))],
+                lambda: self.updated(x, pool),
+                lambda: self.gathered_back(x, position),
                 lambda: (jnp.arange(rows) * shift).at[position].add(position).astype(x.dtype),
                 lambda: jnp.take_along_axis(x, jnp.argsort(x.real, axis), axis),
                 lambda: x.real.argmax(axis).astype(x.dtype),
@@ -81,10 +83,33 @@ class Builder:
             ]
         )()
 
+    def updated(self, x, pool):
+        """In part, or on a condition."""
+        if x.ndim < 2:
+            return x
+        i, other = self.index(pool), self.value(pool, self.sides)
+        holds, places = self.index(pool) > 0, lax.broadcasted_iota(np.int32, x.shape, self.pick([0, 1]))
+        return self.pick(
+            [
+                lambda: jnp.where(holds, other, x),
+                lambda: jnp.where(holds, x, tamed(x + other)).at[i].set(1),
+                lambda: jnp.where(holds, (once := x.at[i].set(other[0])).at[:, i].set(once[:, 0]), x),
+                lambda: jnp.where(holds, x.at[i, i].set(2, mode="clip"), lax.dynamic_update_slice(x, x[:2], (i, i))),
+                lambda: jnp.where(self.pick([jnp.equal, jnp.less, jnp.greater])(places, i), tamed(x + other), x),
+                lambda: x.at[1:-1, 1:-1].set(x[2:, :-2]),
+            ]
+        )()
+
+    def gathered_back(self, x, position):
+        if x.dtype.kind != "f":
+            return x
+        return jax.vjp(lambda y: (y, y[position], y[:, -position]), x)[1]((x, x[0], x[:, -1]))[0]
+
     def following(self, carry, pool, depth):
         """Each is new, or the same as before, or another carry."""
         pool = self.block([*pool, *carry], depth)
-        return [self.pick([self.value(pool, x.shape)] * 4 + [x, self.value(carry, x.shape)]) for x in carry], pool
+        choices = ([self.value(pool, x.shape)] * 4 + [x, self.value(carry, x.shape)] for x in carry)
+        return [self.updated(x, pool) if self.rng.random() < 0.3 else x for x in map(self.pick, choices)], pool
 
     def scan(self, pool, carry, depth):
         x, reverse, has_xs = self.value(pool, self.sides), self.rng.random() < 0.3, self.sides[0] < 20

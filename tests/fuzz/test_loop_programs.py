@@ -9,6 +9,8 @@ import pytest
 
 import jaxgk
 from jaxgk.backends.cpu import call
+from jaxgk.backends.cpu.schedule import borders
+from jaxgk.passes.control import branches
 from tests.backends.guard_pages import run_against_guard_pages
 from tests.fuzz.loop_programs import program
 from tests.helpers import machine
@@ -16,6 +18,8 @@ from tests.helpers import machine
 COUNT = int(os.environ.get("JAXGK_EXAMPLES", "300")) // 10
 
 
+@mock.patch.object(borders, "LEAST_BYTES", 8)
+@mock.patch.object(branches, "LEAST_BYTES", 8)
 def check(seed):
     function, args, donated = program(seed)
     expected = jax.jit(function)(*args)

@@ -1,6 +1,7 @@
 """Updates that hold only on a condition, or only in part of an array, copy no more than they must."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ import pytest
 from jax import lax
 
 import jaxgk
+from jaxgk.backends.cpu.codegen import loops
 from jaxgk.backends.cpu.schedule import phases
 from jaxgk.graph.program import Program, evaluate
 from jaxgk.loops import tree
+from jaxgk.loops.index import points
 from jaxgk.options import Options
 from jaxgk.passes.canonical.expansions import inline
 from jaxgk.passes.canonical.simplify import simplify
@@ -139,3 +142,29 @@ def test_stencil_copies_only_its_border(shape):
     assert (
         not any(isinstance(node, tree.Copy) for node in inner) and sum(isinstance(n, tree.Parallel) for n in inner) < 2
     )
+
+
+@pytest.mark.parametrize("reads", [1, 3])
+def test_gradient_of_indexing_adds_into_the_total_in_place(reads):
+    def loss(table, rows):
+        return lax.scan(
+            lambda total, i: (total + sum(n * table[i + n].sum() for n in range(1, reads + 1)), None), 0.0, rows
+        )[0]
+
+    rows = whole(3000, dtype="int32", low=0, high=290)
+    counts = sum(n * np.bincount(rows + n, minlength=300) for n in range(1, reads + 1))
+    assert_close(jaxgk.optimize(jax.grad(loss))(whole(300, 64), rows), np.tile(counts[:, None], 64), 0)
+    serial = [node for node in nodes(jax.grad(loss), whole(300, 64), rows) if isinstance(node, tree.Serial)]
+    steps = [node for loop in serial if loop.trips == len(rows) for node in loop.body]
+    assert steps and all(isinstance(node, tree.Block) and points(node.stage[0].axes) <= 64 for node in steps)
+
+
+@pytest.mark.parametrize(("test", "sides"), [(jnp.equal, [False, True]), (jnp.less, [True]), (jnp.greater, [False])])
+def test_masked_update_in_place_visits_only_its_rows(test, sides):
+    def step(i, x):
+        return jnp.where(test(jnp.arange(40)[:, None], i - 2), x + x.size + i, x).at[i, i].add(1)
+
+    with mock.patch.object(loops, "_narrowed", wraps=loops._narrowed) as narrowed:
+        found = run_kernels(lambda x: lax.fori_loop(0, 45, step, x), whole(40, 48))
+    assert_close(found, lax.fori_loop(0, 45, step, jnp.array(whole(40, 48))), 0)
+    assert [entry.args[2].is_upper for entry in narrowed.call_args_list] == sides

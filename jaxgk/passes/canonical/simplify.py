@@ -14,9 +14,10 @@ from jaxgk.graph.inline import Inliner, is_identity
 from jaxgk.graph.program import Program, fingerprint, producers, splice_call, trace_cached, users
 from jaxgk.loops.expr import DTYPES
 from jaxgk.loops.index import LANES, SHORT
-from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS, updates_of
+from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS
 from jaxgk.ops.atoms import Atom, shape, size, variables
 from jaxgk.ops.table import ELEMENTWISE, INDEXED
+from jaxgk.passes.canonical.addends import into_addends
 from jaxgk.passes.canonical.updates import conditional_updates
 from jaxgk.passes.canonical.windows import as_grid, stacked_slices
 from jaxgk.passes.context import Context
@@ -173,28 +174,6 @@ class Simplifier(Inliner):
         return self.add(first.replace(invars=list(computed), outvars=[result], source_info=eqn.source_info))
 
 
-def _scatter_into_addend(program: Program) -> Program:
-    """`y + scatter_add(zeros, few)` is `scatter_add(y, few)`, which needs no array of zeros."""
-    made, readers, results = producers(program.eqns), users(program.eqns), set(variables(program.outputs))
-
-    def changed(eqn: JaxprEqn) -> JaxprEqn:
-        for addend, total in (eqn.invars, eqn.invars[::-1]) if eqn.primitive.name == "add_any" else ():
-            scatter = None if isinstance(total, Literal) else made.get(total)
-            if (
-                scatter
-                and scatter.primitive.name == "scatter-add"
-                and len(readers[total]) == 1
-                and total not in results
-            ):
-                fill = materialize.fill_value(scatter.invars[0], made)
-                # With many updates, the wait for y would cost a second sweep over what they are made from.
-                if fill is not None and fill.val == 0 and 4 * size(updates_of(scatter)) <= size(total):
-                    return scatter.replace(invars=[addend, *scatter.invars[1:]], outvars=eqn.outvars)
-        return eqn
-
-    return program.with_eqns(map(changed, program.eqns))
-
-
 def _swapped(product: JaxprEqn, transpose: JaxprEqn) -> JaxprEqn | None:
     """The product with its operands exchanged, if that is what the transpose of its result gives."""
     contracted, batch = product.params["dimension_numbers"]
@@ -229,5 +208,5 @@ def _without_unread_vectors(eqn: JaxprEqn, live: set[Var]) -> JaxprEqn:
 
 def simplify(program: Program, context: Context) -> Program:
     has_windows = context.target.indexes_freely and not (context.no_kernels or context.table_refusal("windows"))
-    program = _without_transposed_products(_scatter_into_addend(Simplifier(has_windows).flattened(program)))
+    program = _without_transposed_products(into_addends(Simplifier(has_windows).flattened(program)))
     return conditional_updates(program.pruned(_without_unread_vectors))

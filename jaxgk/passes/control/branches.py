@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var, new_jaxpr_eqn, no_effects, primitives
+from jax.extend.core import JaxprEqn, new_jaxpr_eqn, no_effects, primitives
 
 from jaxgk.graph.program import Program, Writer, carries, free_variables
 from jaxgk.graph.selects import Selects
 from jaxgk.ops.atoms import nbytes, variables
+from jaxgk.planning.materialize import is_sparse_update
 
 LEAST_BYTES = 4096  # a smaller select takes less time than a branch that is wrongly foreseen
 
@@ -18,12 +19,11 @@ def _number(which: Any) -> Any:
 
 def with_branches(body: Program, holder: JaxprEqn) -> Program:
     """For a body in a kernel. XLA's own conditionals copy what passes through them."""
-    kept = {
-        new: old for old, new in carries(holder, body).items() if isinstance(new, Var) and nbytes(new) >= LEAST_BYTES
-    }
-    found = [
-        e for e in body.eqns if e.primitive.name == "select_n" and kept.get(e.outvars[0]) in variables(e.invars[1:])
-    ]
+    carried, sparse = carries(holder, body), [*filter(is_sparse_update, body.eqns)]
+    in_place = {*carried, *(eqn.outvars[0] for eqn in sparse)}
+    stored = set(variables([*carried.values(), *(eqn.invars[0] for eqn in sparse)]))
+    large = (e for e in body.eqns if e.primitive.name == "select_n" and nbytes(e.outvars[0]) >= LEAST_BYTES)
+    found = [e for e in large if e.outvars[0] in stored and not in_place.isdisjoint(variables(e.invars[1:]))]
     if not found:
         return body
     selects, replaced = Selects(body), dict[JaxprEqn, list[JaxprEqn]]()

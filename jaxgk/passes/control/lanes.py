@@ -11,7 +11,7 @@ from jaxgk.loops.index import LANES
 from jaxgk.ops import axes
 from jaxgk.ops.atoms import nbytes, shape, size, variables
 from jaxgk.ops.axes import Axis
-from jaxgk.ops.table import CONTROL, INDEXED, PRODUCTS, VIEWS
+from jaxgk.ops.table import CONTROL, INDEXED, MOVES, PRODUCTS, VIEWS
 from jaxgk.passes.canonical import order
 from jaxgk.passes.context import log
 from jaxgk.passes.memory import bodies as through
@@ -62,16 +62,16 @@ def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target
     near, steps = NEAR_BYTES * count // held, list(_steps(loop))
     width = sum(n * (size(eqn.outvars[0]) / count) for eqn, n in steps if eqn in passage.axes)
     equations, fitting = sum(n for eqn, n in steps if eqn in passage.axes), _in_cache(loop, passage, count, target)
-    if width >= equations * LANES * (2 if count < 2 * LANES else LANES):  # each has vectors of its own
-        length = max(min(near, count // target.cores), 1)
-    elif fitting is not None and fitting < LANES <= width / equations / 2:
-        length = max(min(near, fitting, count // target.cores), 1)
+    is_crowded = fitting is not None and fitting < LANES
+    if width >= equations * LANES * (2 if count < 2 * LANES or is_crowded else LANES):  # each has vectors of its own
+        length = max(min(near, count // target.cores, count if fitting is None else fitting), 1)
     elif count < 2 * LANES:
         return None
     else:
         names = {eqn.primitive.name for body in bodies(loop) for part in nested(body) for eqn in part.eqns}
         longest = LONGEST["while" if "while" in {loop.primitive.name, *names} else "scan"]
         length = LANES * (min(longest, count // (2 if count <= 4 * LANES else 4), max(near, 2 * LANES)) // LANES)
+    steps = [step for step in steps if step[0].primitive.name not in MOVES - {"gather"}]  # they become addresses
     own, repeated = (
         sum(n * work.of_equation(e, target) for e, n in steps if (e in passage.axes) == is_own)
         for is_own in (True, False)

@@ -187,7 +187,8 @@ def emit(
     """Emits a stage. Axes run over their whole extent unless their range is `known`."""
     stage_nest = _Nest(stage, schedule, scope, ahead)
     ranges = {loop.axis: _whole(loop) for loop in schedule.loops} | known
-    for bound in (bound for bound in bounds.of(stage) if bound.axis in ranges):
+    looped = {loop.axis for loop in schedule.loops}
+    for bound in (bound for bound in bounds.of(stage, scope.memory.home) if bound.axis in looped):
         ranges[bound.axis] = _narrowed(scope.inner({}), ranges[bound.axis], bound, schedule)
     scope = scope.inner({axis: stage_nest.written_out(axis) for axis in schedule.written_out})
     scope.vector, scope.lanes = schedule.vector, stage_nest.lanes

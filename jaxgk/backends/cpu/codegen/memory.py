@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgk.backends.cpu.codegen import arithmetic
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant, mangled, sequence, type_name
+from jaxgk.backends.cpu.schedule.bounds import Homes
 from jaxgk.backends.cpu.schedule.vectorize import LINE_BYTES, MAX_STRIDE
 from jaxgk.loops.expr import BOOL, I32, I64, held_as
 from jaxgk.loops.index import Buffer
@@ -29,12 +30,13 @@ class Address(NamedTuple):
 
 
 class Memory:
-    def __init__(self, builder: Builder, pointers: Callable[[Buffer], str], opaque_true: Value) -> None:
+    def __init__(self, builder: Builder, pointers: Callable[[Buffer], str], home: Homes, opaque_true: Value) -> None:
         """LLVM 22 writes too many bytes for a narrowing store whose mask it knows to be one lane.
 
         So it must not know any store's mask, and `opaque_true` is a condition that it cannot see to hold.
         """
         self._b, self._pointers, self._opaque_true = builder, pointers, opaque_true
+        self.home = home
         self.roomy: set[str] = set()  # the buffers that have `ROOM` spare elements on each side
 
     def pointer(self, buffer: Buffer, address: Address, shift: int = 0) -> str:

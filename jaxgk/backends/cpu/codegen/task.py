@@ -22,7 +22,7 @@ class Task:
         self._pointers = {name: self._load(self._entry("%buffers", n)) for n, name in enumerate(arguments)}
         self._cells: dict[str, str] = {}  # that hold the pointers which change
         opaque_true = self.b.binary("icmp ne", Value(self.b.named("load volatile i64, ptr %buffers"), I64), 0)
-        self.scope = Scope(self.b, Memory(self.b, self.pointer, opaque_true), {TASK: Position(_TASK)})
+        self.scope = Scope(self.b, Memory(self.b, self.pointer, routine.home, opaque_true), {TASK: Position(_TASK)})
 
     def _entry(self, table: str, number: int) -> str:
         return self.b.pointer(table, I64, constant(number))
