@@ -1,12 +1,20 @@
 """What decides each select of a program, and what is computed for one of its cases alone."""
 
 import heapq
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgk.graph.program import Program, producers, users
 from jaxgk.ops.atoms import Atom, shape, variables
 from jaxgk.ops.table import INDEXED
+
+
+def case_number(which: Any, count: int) -> Any:
+    """As under XLA, one that is out of range takes the nearest case."""
+    return (which if which.dtype == np.bool_ else jnp.clip(which, 0, count - 1)).astype(np.int32)
 
 
 class Selects:

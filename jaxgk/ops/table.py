@@ -25,6 +25,7 @@ class Trait(enum.Flag):
     WINDOW = enum.auto()
     LAZY_IN_XLA = enum.auto()  # XLA folds it into what reads it, or reads through it at no cost
     FUSED_BY_XLA = enum.auto()  # XLA puts it in one loop with the elementwise work around it
+    BY_COLUMNS = enum.auto()  # LAPACK takes it, after a transposition that XLA fuses with the work around
     CALLED_BY_XLA = enum.auto()  # XLA leaves it to a routine of its runtime, or to Python
     PLUMBING = enum.auto()  # ours, and computes nothing
 
@@ -38,6 +39,7 @@ _SELECTIONS = {
     *("convert_element_type", "neg", "abs", "floor", "ceil", "round", "optimization_barrier"),
 }
 _CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin"}
+_LAPACK = {"cholesky", "lu", "triangular_solve", "eig", "eigh", "svd", "geqrf", "householder_product", "schur"}
 _HAVING = {
     Trait.INDEXED: {*rules.RULES, *accumulations.REDUCTIONS, *accumulations.SCATTERS},
     Trait.ELEMENTWISE: {*elementwise.ELEMENTWISE, *rules.ON_COMPLEX},
@@ -71,8 +73,9 @@ _HAVING = {
         *(*rules.RULES, *elementwise.WITHOUT_EXPRESSION, *_CUMULATIVE),
         *("random_bits", "dynamic_update_slice", "reduce_window_sum"),
     },
+    Trait.BY_COLUMNS: _LAPACK,
     Trait.CALLED_BY_XLA: {
-        *("cholesky", "lu", "triangular_solve", "eig", "eigh", "svd", "geqrf", "householder_product", "schur"),
+        *_LAPACK,
         *(
             "qr",
             "ormqr",
@@ -99,7 +102,7 @@ MOVES, SELECTIONS, COMPARISONS, EXACT = map(named, (Trait.MOVE, Trait.SELECTION,
 PRODUCTS, CUMULATIVE, WINDOWS, PLUMBING = map(named, (Trait.PRODUCT, Trait.CUMULATIVE, Trait.WINDOW, Trait.PLUMBING))
 LAZY_IN_XLA, FUSED_BY_XLA = map(named, (Trait.LAZY_IN_XLA, Trait.FUSED_BY_XLA))
 CONTROL = frozenset({"scan", "while", "cond"})
-CALLED_BY_XLA = named(Trait.CALLED_BY_XLA)
+BY_COLUMNS, CALLED_BY_XLA = map(named, (Trait.BY_COLUMNS, Trait.CALLED_BY_XLA))
 ACCUMULATIONS = named(Trait.REDUCTION | Trait.SCATTER)
 
 

@@ -10,7 +10,7 @@ from jaxgk.graph.program import Program, free_variables, producers, users
 from jaxgk.loops.index import points
 from jaxgk.loops.plan import Sweep
 from jaxgk.ops.atoms import nbytes, size, variables
-from jaxgk.ops.table import ACCUMULATIONS, FUSED_BY_XLA, VIEWS
+from jaxgk.ops.table import ACCUMULATIONS, BY_COLUMNS, FUSED_BY_XLA, VIEWS
 from jaxgk.planning import cost, work
 from jaxgk.planning.targets import Target
 
@@ -63,7 +63,7 @@ class Profit:
         )
 
     def _would_be_fused(self, eqn: JaxprEqn | None) -> bool:
-        return eqn is not None and eqn.primitive.name in FUSED_BY_XLA and bool(self._refusal(eqn))
+        return eqn is not None and eqn.primitive.name in FUSED_BY_XLA | BY_COLUMNS and bool(self._refusal(eqn))
 
     def no_gain(self, kernel: Kernel, shares_work: bool) -> str | None:
         """Why XLA should keep a sweep, or None. One that `shares_work` with another is sparing a temporary."""

@@ -133,3 +133,8 @@ def test_gradient_of_determinants_and_inverses_runs_a_few_matrices_at_a_time():
 
     report = jaxgk.explain(jax.grad(energy))(jax.ShapeDtypeStruct((60_000, 3, 3), "float32"))
     assert 1.5 * report.peak_bytes_after < report.peak_bytes_before
+
+
+def test_map_before_lapack_is_left_to_fuse_with_its_transposition():
+    report = jaxgk.explain(lambda x: jnp.linalg.cholesky(x + 1))(jax.ShapeDtypeStruct((2000, 2000), "float32"))
+    assert {kernel.reason for kernel in report.kernels} == {"fuses with its neighbours in XLA"}

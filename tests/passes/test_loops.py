@@ -196,3 +196,8 @@ def test_only_a_long_kernel_is_handed_to_another_thread(steps, is_long):
     compiled = function.lower(jnp.ones(300)).compile()
     assert "jaxgk_kernel" in compiled.as_text()
     assert (compiled.cost_analysis().get("flops", 0) >= 1000) == is_long
+
+
+def test_many_steps_on_scalars_stay_on_the_callers_thread():
+    function = jaxgk.optimize(lambda x: lax.fori_loop(0, 100_000, lambda i, x: (x >> 1) ^ i, x))
+    assert function.lower(3).compile().cost_analysis().get("flops", 0) < 1000

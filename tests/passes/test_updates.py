@@ -40,7 +40,7 @@ CHOICES = {
     "nested": lambda update, x, i, p: jnp.where(p > 0, jnp.where(p > 1, x, update(x, i)), x),
     "switch": lambda update, x, i, p: lax.select_n(p, x, update(x, i), x.at[i, 0].set(1)),
 }
-PLACES, CASES = np.int32([3, -1, 11, 40, -40, 5]), np.int32([1, 1, 1, 1, 0, 2])
+PLACES, CASES = np.int32([3, -1, 11, 40, -40, 5]), np.int32([1, 1, 1, 1, 0, 5])
 
 
 def selects_whole_arrays(function, *args):

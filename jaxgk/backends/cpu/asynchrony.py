@@ -3,6 +3,7 @@
 XLA runs a program on the caller's thread if it counts under 1,000 operations in it, and it counts none in a kernel.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,7 +35,8 @@ def is_wanted(program: Program, costs: CostModel) -> bool:
     eqns = [inner for eqn in own for inner in (Kernel.of(eqn).all_eqns if is_kernel(eqn) else [eqn])]
     if any(eqn.primitive.name == "while" for eqn in eqns) and sum(map(_operations, eqns)) >= COUNTED_BY_XLA:
         return True
-    return work.of_steps(program, costs) >= LONG_TASKS * costs.task
+    inside = dataclasses.replace(costs, launch=work.SCALAR_IN_XLA)  # a kernel's steps need no call
+    return work.of_steps(program, inside) >= LONG_TASKS * costs.task
 
 
 def counted_operations() -> Any:

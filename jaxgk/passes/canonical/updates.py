@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgk.graph.program import Program, Writer
-from jaxgk.graph.selects import Selects
+from jaxgk.graph.selects import Selects, case_number
 from jaxgk.loops.expr import DTYPES
 from jaxgk.ops.accumulations import SCATTERS, updates_of
 from jaxgk.ops.atoms import Atom, shape, size, variables
@@ -19,7 +19,7 @@ Dimensions = tuple[int, ...]
 def _or_as_it_was(which: Any, operand: Any, update: Any, *args: Any) -> Any:
     *start, case = args
     old = lax.dynamic_slice(operand, start, update.shape, allow_negative_indices=False)
-    return lax.select(which.reshape(()) == which.dtype.type(case), update, old)
+    return lax.select(which.reshape(()) == case, update, old)
 
 
 def _or_nowhere(which: Any, indices: Any, case: int, along: Dimensions, last: Dimensions | None) -> Any:
@@ -28,7 +28,7 @@ def _or_nowhere(which: Any, indices: Any, case: int, along: Dimensions, last: Di
         limits = (lax.full_like(indices, min(n, np.iinfo(indices.dtype).max), shape=(1,)) for n in last)
         indices = jnp.clip(indices, 0, jnp.concatenate([*limits]))
     which = which.reshape([n for n in which.shape if n > 1]).transpose(np.argsort(along))
-    return jnp.where(lax.broadcast_in_dim(which == which.dtype.type(case), indices.shape, sorted(along)), indices, -1)
+    return jnp.where(lax.broadcast_in_dim(which == case, indices.shape, sorted(along)), indices, -1)
 
 
 def _last_start(scatter: JaxprEqn) -> Dimensions:
@@ -66,7 +66,7 @@ def _skipped_unless(update: JaxprEqn, which: Atom, case: int, along: Dimensions)
 def _rewritten(selects: Selects, select: JaxprEqn) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
     """The equations that go, and those that take the place of the select. Each case must update one array."""
     (which, along), cases = selects.condition(select.invars[0]), select.invars[1:]
-    old, new, chains = list[JaxprEqn](), list[JaxprEqn](), []
+    old, chains = list[JaxprEqn](), []
     for base in cases:
         own, chain = selects.only_for(select, base), list[JaxprEqn]()
         for eqn in reversed(own):
@@ -76,7 +76,8 @@ def _rewritten(selects: Selects, select: JaxprEqn) -> tuple[list[JaxprEqn], list
         chains.append((base, chain, own))
     if any(base is not chains[0][0] for base, _, _ in chains) or not any(chain for _, chain, _ in chains):
         return [], []
-    value = chains[0][0]
+    writer = Writer(select)
+    value, which, new = chains[0][0], writer.call(case_number, [which], len(cases)), writer.eqns
     for case, (_, chain, own) in enumerate(chains):
         for eqn in own:
             if eqn in chain:

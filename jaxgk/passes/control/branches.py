@@ -2,19 +2,18 @@
 
 from typing import Any
 
-import numpy as np
 from jax.extend.core import JaxprEqn, new_jaxpr_eqn, no_effects, primitives
 
 from jaxgk.graph.program import Program, Writer, carries, free_variables
-from jaxgk.graph.selects import Selects
+from jaxgk.graph.selects import Selects, case_number
 from jaxgk.ops.atoms import nbytes, variables
 from jaxgk.planning.materialize import is_sparse_update
 
 LEAST_BYTES = 4096  # a smaller select takes less time than a branch that is wrongly foreseen
 
 
-def _number(which: Any) -> Any:
-    return which.reshape(()).astype(np.int32)
+def _index(which: Any, count: int) -> Any:
+    return case_number(which, count).reshape(())
 
 
 def with_branches(body: Program, holder: JaxprEqn) -> Program:
@@ -35,7 +34,7 @@ def with_branches(body: Program, holder: JaxprEqn) -> Program:
             continue
         writer, operands = Writer(select), free_variables([*moved, select.replace(invars=cases)])
         arms = tuple(Program(operands, part, [case]).to_jaxpr() for part, case in zip(parts, cases, strict=True))
-        invars = [writer.call(_number, [which]), *operands]
+        invars = [writer.call(_index, [which], len(cases)), *operands]
         branch = new_jaxpr_eqn(invars, select.outvars, primitives.cond_p, {"branches": arms}, no_effects)
         replaced |= {eqn: [] for eqn in moved} | {select: [*writer.eqns, branch]}
     return body.with_eqns(new for eqn in body.eqns for new in replaced.get(eqn, [eqn]))
