@@ -59,6 +59,7 @@ class CostModel:
     task: float  # the least work that is worth waking a thread for
     private_bytes: int  # what the tasks' partial results may take together, however small the inputs
     scratch_bytes: float = math.inf  # and what they may take at most
+    exposed: float = 1  # the share of a launch that shows when it is queued behind long work
 
     @property
     def pays_for_pages(self) -> bool:

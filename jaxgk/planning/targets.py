@@ -113,6 +113,7 @@ _GPU = Target(
     random_access=40.0,
     update=8.0,
     launch=5e7,  # 2.5 microseconds, at an H100's bandwidth
+    exposed=0.02,
     dispatch=0,  # it is a launch like any other
     task=4e6,
     private_bytes=32 * MIB,

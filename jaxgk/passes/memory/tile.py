@@ -79,7 +79,7 @@ def _overheads(region: Region, stored: dict[Var, Temporary]) -> _Overheads:
     graph, costs = region.graph, region.graph.costs
     each_step = once = held = staying = 0.0
     for loop in region.loops:
-        each_step += costs.launch * sum(_launches(graph.eqns[number]) for number in loop.members)
+        each_step += costs.exposed * costs.launch * sum(_launches(graph.eqns[number]) for number in loop.members)
         for var, dimension in tile_loops.operands(region, loop):
             readers = (graph.eqns[number] for number, _ in graph.readers[var])
             is_factor = any(eqn.primitive.name in PRODUCTS or bodies(eqn) for eqn in readers)
