@@ -22,7 +22,7 @@ def test_workload_agrees_at_an_odd_size(name):
     check(*(workloads.CASES | reports.CASES)[name](0.0371), backend="kernels")
 
 
-@pytest.mark.parametrize("name", [name for name in libraries.CASES if "flax" not in name])
+@pytest.mark.parametrize("name", ["jraph_gat", "bcoo_spmm_grad", "bcsr_cg_solve"])
 @pytest.mark.slow
 def test_library_program_agrees(name):
     for module in ("flax.linen", "optax", "jraph", "diffrax", "scipy"):

@@ -61,7 +61,7 @@ BINARY = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BINARY)
 def test_functions_of_two_values(name, dtype):
     check(BINARY[name], X.astype(jnp.dtype(dtype)), Y.astype(jnp.dtype(dtype)))

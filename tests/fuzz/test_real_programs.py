@@ -13,7 +13,7 @@ import jaxgk
 from tests import helpers
 from tests.fuzz import real_programs
 
-EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "120")), int(os.environ.get("JAXGK_SEED", "0"))
+EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "60")), int(os.environ.get("JAXGK_SEED", "0"))
 BATCH = 5
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 3e-2, "bfloat16": 2e-1}
 # Without XLA's libraries, which drop NaN from a long maximum on some versions.

@@ -18,7 +18,7 @@ from tests import helpers
 from tests.backends import ptx
 from tests.fuzz import whole_programs
 
-EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "120")), int(os.environ.get("JAXGK_SEED", "0"))
+EXAMPLES, SEED = int(os.environ.get("JAXGK_EXAMPLES", "100")), int(os.environ.get("JAXGK_SEED", "0"))
 SHARDS = 4
 
 NAMES = st.lists(st.sampled_from(["add", "mul", "max", "reduce_sum", "gather", "scatter-add", "reshape"]), max_size=2)

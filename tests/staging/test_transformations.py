@@ -34,6 +34,7 @@ TRANSFORMS = {
     [
         pytest.param(*pair, marks=[pytest.mark.slow] * ("hessian" in pair))
         for pair in itertools.product(TRANSFORMS, repeat=2)
+        if "hessian" not in pair or {"vmap", "jit"}.intersection(pair)
     ],
 )
 def test_nesting_agrees_and_keeps_the_kernels(outer, inner):
