@@ -1,6 +1,7 @@
 """What decides each select of a program, and what is computed for one of its cases alone."""
 
 import heapq
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,22 +25,21 @@ class Selects:
 
     def only_for(self, select: JaxprEqn, case: Atom) -> list[JaxprEqn]:
         """In order, the equations that nothing needs but one case. Their values do not matter unless it is chosen."""
-        found, pending = (
-            dict[JaxprEqn, None](),
-            [-self.places[self.made[v]] for v in variables([case]) if v in self.made],
-        )
+        found, pending = dict[JaxprEqn, None](), list[int]()
+
+        def look_at(atoms: Sequence[Atom]) -> None:
+            for var in filter(self.made.__contains__, variables(atoms)):
+                heapq.heappush(pending, -self.places[self.made[var]])
+
+        look_at([case])
         while pending:
             eqn = self.eqns[-heapq.heappop(pending)]
+            if eqn in found or eqn.primitive.name not in INDEXED:  # a loop might never end on other values
+                continue
             others = [r for var in eqn.outvars for r in self.readers[var] if r not in found]
-            is_private = others == [select] * any(var is case for var in eqn.outvars) and self.results.isdisjoint(
-                eqn.outvars
-            )
-            if (
-                is_private and eqn not in found and eqn.primitive.name in INDEXED
-            ):  # a loop might never end on other values
+            if others == [select] * any(var is case for var in eqn.outvars) and self.results.isdisjoint(eqn.outvars):
                 found[eqn] = None
-                for var in (var for var in variables(eqn.invars) if var in self.made):
-                    heapq.heappush(pending, -self.places[self.made[var]])
+                look_at(eqn.invars)
         return [*found][::-1]
 
     def condition(self, which: Atom) -> tuple[Atom, tuple[int, ...]]:

@@ -15,6 +15,7 @@ from jaxgk.planning import cost, work
 from jaxgk.planning.targets import Target
 
 CONTENDED = 32  # updates for each element of a scatter
+_FUSING = FUSED_BY_XLA | BY_COLUMNS  # with the maps around them, under XLA
 
 
 def _no_gain_on_accelerator(sweep: Sweep, kernel: Kernel, shares_work: bool, target: Target) -> str | None:
@@ -63,7 +64,7 @@ class Profit:
         )
 
     def _would_be_fused(self, eqn: JaxprEqn | None) -> bool:
-        return eqn is not None and eqn.primitive.name in FUSED_BY_XLA | BY_COLUMNS and bool(self._refusal(eqn))
+        return eqn is not None and eqn.primitive.name in _FUSING and bool(self._refusal(eqn))
 
     def no_gain(self, kernel: Kernel, shares_work: bool) -> str | None:
         """Why XLA should keep a sweep, or None. One that `shares_work` with another is sparing a temporary."""

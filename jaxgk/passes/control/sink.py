@@ -63,12 +63,6 @@ def _is_worth_sinking(var: Var, cheap: dict[Var, JaxprEqn], context: Context) ->
     is_small = SHRINK * sum(map(nbytes, free_variables(eqns))) <= nbytes(var)
     # Loading hides behind the loop's other work, and an array that is not huge may come from a cache.
     share = 2 if context.options.memory_limit is not None else 1 if nbytes(var) >= target.fresh_bytes else 0.5
-    log.debug(
-        "SINK %s %s %s",
-        var.aval,
-        is_small,
-        materialize.efforts(eqns, target)[var].arithmetic / target.traffic(nbytes(var)),
-    )
     return is_small and materialize.efforts(eqns, target)[var].arithmetic <= share * target.traffic(nbytes(var))
 
 

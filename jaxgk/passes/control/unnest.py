@@ -106,10 +106,7 @@ class _Unnester(Simplifier):
                 v: self._call(_progression, [counter], int(firsts[v].val), n, v.aval) for v, n in steps.items()
             }
             slices = [self._call(_slice, [stack, at]) for stack in eqn.invars[fixed + count :]]
-            ends = self.inline(
-                body,
-                [*eqn.invars[:fixed], *(values.get(var, var) for var in inners), *slices],
-            )
+            ends = self.inline(body, [*eqn.invars[:fixed], *(values.get(var, var) for var in inners), *slices])
             ends[count:] = [self._call(_put, [stack, y, at]) for stack, y in zip(stacks, ends[count:], strict=True)]
             pairs = zip((*inners, *stacks), ends, strict=True)
             followings = {var: self.moved(end) for var, end in pairs if var not in values and size(var)}
