@@ -50,6 +50,7 @@ def current() -> Host:
     triple = llvm.get_process_triple()
     # LLVM cannot list the features of every Arm host, and kernels need none beyond NEON there.
     features = llvm.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
+    features = features.replace("+sse4a", "-sse4a")  # LLVM takes its `extrq` for a quick shuffle
     return Host(triple, llvm.get_host_cpu_name(), features, os.cpu_count() or 1)
 
 

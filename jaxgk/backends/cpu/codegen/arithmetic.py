@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 import numpy as np
 
@@ -228,12 +229,38 @@ def _rarely(b: Builder, name: str, condition: Value, *rest: Value) -> Value:
     return b.take(result)
 
 
+def _is_short_divisor(node: Expr) -> bool:
+    """A quotient by it is too far from any tie for an error of a few ulp squared to change how it rounds."""
+    if node.op != "const" or node.dtype.kind != "f" or not 2.0**-32 < abs(node.constant) < 2.0**32:
+        return False
+    return (math.frexp(node.constant)[0] * 2 ** (np.finfo(node.dtype).nmant - 4)).is_integer()
+
+
+def _by_two_products(b: Builder, x: Value, divisor: Value) -> Value:
+    """The bits of a division in half its time, which is what a serial chain waits for."""
+    kind, inverse = x.dtype.type, 1 / Fraction(divisor.known_float or 0)
+    high = kind(inverse)
+    high = np.nextafter(high, kind(0)) if abs(Fraction(float(high))) > abs(inverse) else high  # so both have one sign
+    low = kind(inverse - Fraction(float(high)))
+    quotient = b.intrinsic("fma", x, constant(high, x.dtype), b.binary("fmul", x, constant(low, x.dtype)))
+    result, least = (
+        b.variable(quotient),
+        4 * np.finfo(x.dtype).tiny / abs(low),
+    )  # below it, the small product underflows
+    is_tiny = b.binary("fcmp olt", b.intrinsic("fabs", x), constant(least, x.dtype))
+    with b.when(is_tiny, is_rare=True):
+        b.set(result, b.binary("fdiv", x, divisor))
+    return b.take(result)
+
+
 def emit(b: Builder, node: Expr, args: list[Value]) -> Value:
     """One operation that is neither a load nor an index."""
     op, kind = node.op, node.dtype.kind
     if op == "const":
         return constant(node.constant, node.dtype)
     x = args[0]
+    if op == "div" and not x.lanes and _is_short_divisor(node.args[1]):
+        return _by_two_products(b, *args)
     if op in _BINARY or op in ("max", "min"):
         return binary(b, op, *args)
     if op in _INTRINSICS:

@@ -55,6 +55,11 @@ class Value(NamedTuple):
         found = re.fullmatch(r"(?:splat \(\w+ )?0x(\w{16})\)?", self.name)
         return struct.unpack(">d", bytes.fromhex(found[1]))[0] if found else None
 
+    @property
+    def known_lanes(self) -> list[int] | None:
+        """The elements, if this is a `sequence`."""
+        return [int(part.split()[1]) for part in self.name[1:-1].split(",")] if self.name.startswith("<") else None
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -161,6 +166,8 @@ class Builder:
 
     def shuffle(self, parts: Sequence[Value], picks: Sequence[int]) -> Value:
         """Elements of the concatenation of vectors of one type."""
+        if len(parts) == 1 and (known := parts[0].known_lanes):
+            return sequence([known[pick] for pick in picks], parts[0].dtype)
         while len(parts) > 2:
             padded = [*parts, parts[-1]] if len(parts) % 2 else parts
             parts = [self.shuffle(padded[i : i + 2], range(2 * parts[0].lanes)) for i in range(0, len(padded), 2)]
@@ -199,6 +206,9 @@ class Builder:
         return Value(self.named(f"load {type_name(dtype, lanes)}, ptr {pointer}, align {dtype.itemsize}"), dtype, lanes)
 
     def store(self, pointer: str, value: Value) -> None:
+        if value.lanes and value.name.startswith("%"):
+            # LLVM 22 turns a select that keeps old elements into a masked store, which AMD's AVX2 takes long over.
+            value = value._replace(name=self.named(f"freeze {value}"))
         self.do(f"store {value}, ptr {pointer}, align {value.dtype.itemsize}")
 
     def copy(self, to: str, source: str, nbytes: int) -> None:

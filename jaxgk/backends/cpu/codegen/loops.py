@@ -11,7 +11,7 @@ from jaxgk.backends.cpu.codegen.builder import Value, constant, sequence
 from jaxgk.backends.cpu.codegen.values import Point, Position, Scope, adjacent_runs
 from jaxgk.backends.cpu.schedule import bounds
 from jaxgk.backends.cpu.schedule.vectorize import Loop, Schedule, is_rounded_sum
-from jaxgk.loops.expr import I32, Expr, neutral, walk
+from jaxgk.loops.expr import BOOL, I32, Expr, neutral, walk
 from jaxgk.loops.index import Index
 from jaxgk.loops.statement import Stage, Statement, roots, transform
 from jaxgk.ops import functions
@@ -56,14 +56,15 @@ class _Nest:
         self.target_runs = adjacent_runs(targets.values(), lambda t: ((t.first.buffer, t.first.guard), t.first.offset))
 
     def _tail_mask(self, left: Value) -> Value:
+        if left.known is not None:
+            return sequence([int(lane < left.known) for lane in range(self.lanes)], BOOL)
         return self.b.binary("icmp slt", sequence(range(self.lanes)), arithmetic.convert(self.b, left, I32))
 
-    def written_out(self, axis: Index) -> Position:
-        shifts = tuple(range(0, axis.extent, self.lanes))
-        left = [axis.extent - shift for shift in shifts]
-        return Position(
-            constant(0), shifts, tuple(self._tail_mask(constant(n)) if n < self.lanes else None for n in left)
-        )
+    def written_out(self, start: Value, length: int) -> Position:
+        """A range of the vector axis, with no loop."""
+        shifts = tuple(range(0, length, self.lanes))
+        left = [length - shift for shift in shifts]
+        return Position(start, shifts, tuple(self._tail_mask(constant(n)) if n < self.lanes else None for n in left))
 
     def emit(self, scope: Scope, level: int, ranges: dict[Index, Range]) -> None:
         scope.evaluate(self.nodes, self.load_runs)
@@ -119,7 +120,10 @@ class _Nest:
             with b.loop(start, whole, step) as at:
                 position = Position(at, tuple(range(0, step, width)), (None,) * loop.unroll)
                 self.emit(scope.inner({loop.axis: position}), level + 1, ranges)
-        if grain % step:
+        left = b.binary("sub", stop, whole).known
+        if left and left % width and left < 2 * width:  # so that its mask is known
+            self.emit(scope.inner({loop.axis: self.written_out(whole, left)}), level + 1, ranges)
+        elif grain % step:
             with b.loop(whole, stop, width) as at:
                 mask = self._tail_mask(b.binary("sub", stop, at)) if grain % width else None
                 self.emit(scope.inner({loop.axis: Position(at, (0,), (mask,))}), level + 1, ranges)
@@ -190,7 +194,7 @@ def emit(
     looped = {loop.axis for loop in schedule.loops}
     for bound in (bound for bound in bounds.of(stage, scope.memory.home) if bound.axis in looped):
         ranges[bound.axis] = _narrowed(scope.inner({}), ranges[bound.axis], bound, schedule)
-    scope = scope.inner({axis: stage_nest.written_out(axis) for axis in schedule.written_out})
+    scope = scope.inner({axis: stage_nest.written_out(constant(0), axis.extent) for axis in schedule.written_out})
     scope.vector, scope.lanes = schedule.vector, stage_nest.lanes
     stage_nest.emit(scope, 0, ranges)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgk.backends.cpu.codegen import arithmetic
 from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant, mangled, sequence, type_name
+from jaxgk.backends.cpu.codegen.transpose import has_squares, transposed
 from jaxgk.backends.cpu.schedule.bounds import Homes
 from jaxgk.backends.cpu.schedule.vectorize import LINE_BYTES, MAX_STRIDE
 from jaxgk.loops.expr import BOOL, I32, I64, held_as
@@ -27,6 +28,12 @@ class Address(NamedTuple):
     def moved(self, shift: int) -> "Address":
         """Where an access starts that does not follow the lanes, and so may not be roomy."""
         return Address(self.base, self.shift + shift)
+
+
+def _leading_lanes(mask: Value | None, lanes: int) -> int | None:
+    """How many lanes are on, if that is known and they come first."""
+    known = mask.known_lanes if mask else [1] * lanes
+    return sum(known) if known and known == sorted(known, reverse=True) else None
 
 
 class Memory:
@@ -80,13 +87,25 @@ class Memory:
         return Value(self._b.named(f"call {kind} {call}, {mask}, {kind} zeroinitializer)"), dtype, lanes)
 
     def _store(self, pointer: str, value: Value, mask: Value | None, is_roomy: bool) -> None:
+        b = self._b
         if mask and is_roomy:  # a load soon after a masked store waits until that has reached the cache
-            value, mask = self._b.select(mask, value, self._b.load(pointer, value.dtype, value.lanes)), None
+            value, mask = b.select(mask, value, b.load(pointer, value.dtype, value.lanes)), None
         if mask is None:
-            return self._b.store(pointer, value)
+            b.store(pointer, value)
+        elif b.has_avx512:  # other masked stores take a cycle or a branch for each lane
+            self._masked_store(pointer, value, mask)
+        elif (count := _leading_lanes(mask, value.lanes)) is None:
+            with b.when(has_gaps := b.any(b.binary("xor", mask, 1))):
+                self._masked_store(pointer, value, mask)
+            with b.when(b.binary("xor", has_gaps, 1)):
+                b.store(pointer, value)
+        elif count:
+            b.store(pointer, b.shuffle([value], range(count)))
+
+    def _masked_store(self, pointer: str, value: Value, mask: Value) -> None:
         mask = self._b.binary("and", mask, self._opaque_true)
         name = f"@llvm.masked.store.{mangled(value.dtype, value.lanes)}.p0"
-        return self._b.do(f"call void {name}({value}, ptr {pointer}, i32 {value.dtype.itemsize}, {mask})")
+        self._b.do(f"call void {name}({value}, ptr {pointer}, i32 {value.dtype.itemsize}, {mask})")
 
     def read(self, buffer: Buffer, address: Address, run: int, lanes: int, mask: Value | None) -> list[Value]:
         """The elements at `run` consecutive offsets from the address. Masked lanes touch nothing outside."""
@@ -107,29 +126,35 @@ class Memory:
         if address.irregular is None and stride == -1:
             back, firsts = range(lanes - 1, -1, -1), (address.moved(shift + 1 - lanes) for shift in range(run))
             return [b.shuffle([self._load(buffer, at, lanes, mask and b.shuffle([mask], back))], back) for at in firsts]
-        if address.irregular is None and 1 < stride <= MAX_STRIDE and mask is None:
+        if (
+            address.irregular is None
+            and 1 < stride <= MAX_STRIDE
+            and not (mask or has_squares(dtype.itemsize, run, lanes))
+        ):
             # Whole vectors cover the span. The last is moved back so that it ends with the last element.
             span = stride * (lanes - 1) + run
             starts = [min(start, span - lanes) for start in range(0, span, lanes)]
             parts = [b.load(self.pointer(buffer, address, start), dtype, lanes) for start in starts]
             places = [place + (place // lanes * lanes - starts[place // lanes]) for place in range(span)]
             return [b.shuffle(parts, places[shift::stride][:lanes]) for shift in range(run)]
-        if address.irregular is None and run > 1 and mask is None:
-            parts = [b.load(self.pointer(buffer, address, lane * stride), dtype, run) for lane in range(lanes)]
-            return self._transposed(parts)
+        is_gathered = run == 1 and (b.has_avx512 or not b.is_x86)
+        if address.irregular is None and not is_gathered and (count := _leading_lanes(mask, lanes)):
+            return self._by_lanes(dtype, [self.pointer(buffer, address, n % count * stride) for n in range(lanes)], run)
         offsets = self.offsets(address, lanes, I32 if buffer.size < 2**31 else I64)
         offsets = b.select(mask, offsets, constant(0, offsets.dtype)) if mask else offsets
         base = self._pointers(buffer)
-        if run > 1:
-            parts = [b.load(b.pointer(base, dtype, b.lane(offsets, lane)), dtype, run) for lane in range(lanes)]
-            return self._transposed(parts)
-        if b.is_x86 and not b.has_avx512:  # LLVM would take each lane out of a vector of pointers, at half the speed
-            return [b.vector([b.load(b.pointer(base, dtype, at), dtype) for at in self._apart(offsets)])]
+        if not is_gathered:  # LLVM would take each lane out of a vector of pointers, at half the speed
+            apart = self._apart(offsets) if run == 1 else [b.lane(offsets, lane) for lane in range(lanes)]
+            return self._by_lanes(dtype, [b.pointer(base, dtype, at) for at in apart], run)
         kind, pointers_ = type_name(dtype, lanes), b.shared(f"getelementptr {type_name(dtype)}, ptr {base}, {offsets}")
         call = (
             f"@llvm.masked.gather.{mangled(dtype, lanes)}.v{lanes}p0(<{lanes} x ptr> {pointers_}, i32 {dtype.itemsize}"
         )
         return [Value(b.named(f"call {kind} {call}, <{lanes} x i1> splat (i1 1), {kind} poison)"), dtype, lanes)]
+
+    def _by_lanes(self, dtype: np.dtype, pointers: list[str], run: int) -> list[Value]:
+        parts = [self._b.load(pointer, dtype, run if run > 1 else 0) for pointer in pointers]
+        return transposed(self._b, parts) if run > 1 else [self._b.vector(parts)]
 
     def _apart(self, offsets: Value) -> list[Value]:
         """Each lane's offset. They go through the stack, which is quicker than extracting them."""
@@ -137,18 +162,6 @@ class Memory:
         b.store(array := b.stack(dtype, offsets.lanes), offsets)
         places = (b.pointer(array, dtype, constant(lane)) for lane in range(offsets.lanes))
         return [Value(b.named(f"load volatile {type_name(dtype)}, ptr {place}"), dtype) for place in places]
-
-    def _transposed(self, runs: list[Value]) -> list[Value]:
-        """From one short vector for each lane to one full vector for each position in them."""
-        b, lanes, run = self._b, len(runs), runs[0].lanes
-        if run & (run - 1) or run > lanes:
-            return [b.shuffle(runs, range(shift, lanes * run, run)) for shift in range(run)]
-        share = lanes // run
-        vectors = [b.shuffle(runs[start : start + share], range(lanes)) for start in range(0, lanes, share)]
-        for _ in range(run.bit_length() - 1):
-            pairs = [vectors[start : start + 2] for start in range(0, run, 2)]
-            vectors = [b.shuffle(pair, range(odd, 2 * lanes, 2)) for odd in (0, 1) for pair in pairs]
-        return vectors
 
     def _update(self, buffer: Buffer, address: Address, value: Value, how: str | None, mask: Value | None) -> None:
         b, dtype = self._b, buffer.dtype
@@ -166,6 +179,12 @@ class Memory:
                 self._update(buffer, address._replace(shift=address.shift + shift), value, how, mask)
             return
         order = [shift * lanes + lane for lane in range(lanes) for shift in range(run)]
+        count = _leading_lanes(mask, lanes) if address.irregular is None else None
+        if count and (address.stride != run or has_squares(values[0].dtype.itemsize, run, lanes)):
+            rows = transposed(b, values) if run > 1 else [b.lane(values[0], lane) for lane in range(count)]
+            for lane, row in enumerate(rows[:count]):
+                self._update(buffer, address.moved(lane * address.stride), row, how, None)
+            return
         if address.irregular is None and address.stride == run:
             for start in range(0, len(order), lanes):
                 picks = order[start : start + lanes]

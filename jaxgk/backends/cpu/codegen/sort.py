@@ -14,7 +14,7 @@ from jaxgk.backends.cpu.codegen.builder import Builder, Value, constant
 from jaxgk.backends.cpu.codegen.task import Task
 from jaxgk.backends.cpu.host import Host
 from jaxgk.backends.cpu.schedule.sorting import Step, depth
-from jaxgk.loops.expr import BOOL, I64, identity
+from jaxgk.loops.expr import BOOL, F64, I64, identity
 from jaxgk.loops.tree import SortPhase
 
 Vectors = list[Value]
@@ -32,7 +32,7 @@ class _Network:
         return self.b.intrinsic("smin", x, y), self.b.intrinsic("smax", x, y)
 
     def within(self, vectors: Vectors, flips: list[int]) -> Vectors:
-        """Stages in which a lane meets the lane whose number differs in some bits. Two vectors share each shuffle."""
+        """Stages in which a lane meets the one whose number differs in some bits, the lowest last. Pairs share them."""
         done, lanes = [], self.lanes
         for start in range(0, len(vectors), 2):
             pair, held = (vectors * 2)[start : start + 2], list(range(2 * lanes))
@@ -41,20 +41,28 @@ class _Network:
                 sides = lows, [n ^ flip for n in lows]
                 pair = list(self._ordered(*(self.b.shuffle(pair, list(map(held.index, side))) for side in sides)))
                 held = [*sides[0], *sides[1]]
-            done += [self.b.shuffle(pair, list(map(held.index, range(n, n + lanes)))) for n in (0, lanes)]
+            done += self._interleaved(*pair)
         return done[: len(vectors)]
 
+    def _interleaved(self, evens: Value, odds: Value) -> Vectors:
+        b, lanes = self.b, self.lanes
+        if (lanes, evens.dtype) != (4, F64):
+            return [b.shuffle([evens, odds], [n // 2 + n % 2 * lanes for n in range(s, s + lanes)]) for s in (0, lanes)]
+        # Without the fence, LLVM merges these into twice as many slow shuffles.
+        pairs = [b.intrinsic("arithmetic.fence", b.shuffle([evens, odds], [n, n + 4, n + 2, n + 6])) for n in (0, 1)]
+        return [b.shuffle(pairs, [n, n + 1, n + 4, n + 5]) for n in (0, 2)]
+
     def across(self, vectors: Vectors, is_mirrored: bool) -> Vectors:
-        """Halves the vectors again and again. The first halves may meet as mirror images."""
+        """Halves the vectors again and again. The first halves may meet as mirror images.
+
+        The upper lanes then stay reversed, which no later stage minds.
+        """
         if len(vectors) == 1:
             return vectors
         half, back = len(vectors) // 2, range(self.lanes - 1, -1, -1)
-
-        def turned(upper: Vectors) -> Vectors:
-            return [self.b.shuffle([vector], back) for vector in upper[::-1]] if is_mirrored else upper
-
-        low, high = zip(*map(self._ordered, vectors[:half], turned(vectors[half:])), strict=True)
-        return self.across(list(low), False) + self.across(turned(list(high)), False)
+        upper = [self.b.shuffle([v], back) for v in vectors[: half - 1 : -1]] if is_mirrored else vectors[half:]
+        low, high = zip(*map(self._ordered, vectors[:half], upper), strict=True)
+        return self.across(list(low), False) + self.across(list(high[::-1] if is_mirrored else high), False)
 
     def finished(self, vectors: Vectors, is_mirrored: bool = False) -> Vectors:
         halves = [self.lanes >> n for n in range(1, self.lanes.bit_length())]
@@ -89,11 +97,14 @@ class _Functions:
         b.do(f"call void {name}({row}, {', '.join(map(str, [*numbers, constant(0), constant(1)][:4]))})")
 
     def _change(self, b: Builder, numbers: list[Value], beyond: str, change: Callable[[Vectors], Vectors]) -> None:
-        places = []
-        for number in numbers:
-            inside = b.pointer("%data", self.dtype, b.binary("mul", number, self.lanes))
-            outside = b.shared(f"select {b.binary('icmp eq', number, _WHOLE)}, ptr %tail, ptr {beyond}")
-            places.append(b.shared(f"select {b.binary('icmp slt', number, _WHOLE)}, ptr {inside}, ptr {outside}"))
+        """The vectors come in order, so only if the last is past the row's end can any be."""
+        data, tail, far = (b.pure(f"ptrtoint ptr {p} to i64", I64, 0) for p in ("%data", "%tail", beyond))
+        addresses = [b.variable(b.binary("add", data, b.binary("mul", n, self.host.vector_bytes))) for n in numbers]
+        with b.when(b.binary("icmp sge", numbers[-1], _WHOLE), is_rare=True):
+            for number, address in zip(numbers, addresses, strict=True):
+                outside = b.select(b.binary("icmp eq", number, _WHOLE), tail, far)
+                b.set(address, b.select(b.binary("icmp slt", number, _WHOLE), b.get(address), outside))
+        places = [b.shared(f"inttoptr {b.take(address)} to ptr") for address in addresses]
         for place, vector in zip(places, change([b.load(p, self.dtype, self.lanes) for p in places]), strict=True):
             b.store(place, vector)
 

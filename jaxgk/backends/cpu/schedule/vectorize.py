@@ -20,6 +20,7 @@ MAX_STRIDE = 12  # up to which a strided vector is whole loads and shuffles, and
 MAX_LANES = 32
 MAX_BODY = 320  # operations in an unrolled loop body
 LATENCY = 10  # of one step of an accumulator, in operations that could have run meanwhile
+OVERLAPPED = 24  # operations in a chain that the processor runs beside the next iteration's
 LINE_BYTES = 64
 SUM_TILES = ((3, 4), (4, 3), (2, 4), (4, 2), (4, 4))  # of products, in which each load serves several sums
 PAGE_BYTES = 4096  # the hardware follows a row that is longer than this
@@ -76,6 +77,15 @@ def transposing_axis(offset: Index, guard: Expr, vector: Index | None, unrolled:
     return next((axis for axis in unrolled if offset.stride(axis) == 1), None)
 
 
+def _longest_chain(nodes: list[Expr]) -> float:
+    """Of operations that wait for each other in one loop."""
+    lengths = dict[Expr, float]()
+    for node in nodes:
+        before = max([lengths[arg] for arg in node.args if arg.axes == node.axes], default=0)
+        lengths[node] = before + cost.operation(node.op)
+    return max(lengths.values())
+
+
 class _Estimator:
     """The time of a stage under any schedule, in operations."""
 
@@ -87,6 +97,7 @@ class _Estimator:
         fused = {s.value for s in stage if is_rounded_sum(s) and s.value.op == "mul"}
         for node in nodes:
             self.arithmetic[node.axes] += 0 if node.op == "load" or node in fused else cost.operation(node.op)
+        self.stall = max(_longest_chain(nodes) - OVERLAPPED, 0)  # which unrolled copies share
         sizes = [s.value.dtype.itemsize for s in stage] + [buffer.dtype.itemsize for buffer, _, _ in self.loads]
         self.itemsize = 8 if 2 * sizes.count(8) > len(sizes) else F32.itemsize
         if all(offset.stride(axis) is not None for _, offset, _ in self.loads for axis in stage[0].axes):
@@ -153,7 +164,7 @@ class _Estimator:
         if work[-1] * entries[-1] > bound:
             return math.inf
         unrolled = [loop.axis for loop in loops if loop.unroll > 1]
-        largest = MAX_BODY
+        largest = MAX_BODY * (1.5 if self.stall else 1)
         for buffer, offset, node in self.loads:
             along = transposing_axis(offset, node.args[1], schedule.vector, unrolled)
             largest = 3 * MAX_BODY if along else largest  # the alternative is a gather
@@ -176,7 +187,7 @@ class _Estimator:
             charge(axes, price, level)
         if math.prod(copies.values()) > 1 and (work[-1] > largest or accumulators > registers * 3 // 4):
             return math.inf
-        work[-1] = max(work[-1], LATENCY if accumulators else 0)
+        work[-1] = max(work[-1], LATENCY if accumulators else 0) + self.stall
         running = sum((price + 3) * count for price, count in zip(work, entries, strict=True))
         # Larger code has to earn its compile time.
         return running * (1 + sum(work) / MAX_BODY / 8)
