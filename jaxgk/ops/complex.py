@@ -100,8 +100,11 @@ def _unless_nan(z: Pair, value: Pair) -> Pair:
 
 
 def _abs(z: Pair) -> Expr:
-    large, ratio = _by_size(z)
-    return _unless_infinite(z, large * apply("sqrt", fma(ratio, ratio, 1)))
+    """Scaled by a power of two, which takes no division and rounds nothing."""
+    a, b = map(abs, z)
+    size, inverse = elementary.power_of_two_near(select(a < b, b, a))
+    a, b = a * inverse, b * inverse
+    return _unless_infinite(z, size * apply("sqrt", fma(a, a, b * b)))
 
 
 def _log(z: Pair) -> Pair:

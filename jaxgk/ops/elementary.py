@@ -12,35 +12,36 @@ from fractions import Fraction
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxgk.loops.expr import F32, Expr, apply, bitcast, const, convert, fma, select
+from jaxgk.loops.expr import F32, I32, Expr, apply, bitcast, const, convert, fma, select
+from jaxgk.ops.fits import DIGITS, horner, interpolated
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068001")
 LOG_SERIES_END = ((math.sqrt(2) - 1) / (math.sqrt(2) + 1)) ** 2
 
+TAYLOR_TERMS = 30  # that leave nothing that a float64 could hold, on any of these intervals
+
 # Name: the k-th Taylor coefficient, the interval of use, and the number of terms in float32 and in float64.
-_SERIES: dict[str, tuple[Callable[[int], float], tuple[float, float], int, int]] = {
-    "exp": (lambda k: 1 / math.factorial(k + 2), (-0.35, 0.35), 5, 12),
-    "log": (lambda k: 2 / (2 * k + 3), (0, LOG_SERIES_END), 3, 10),
-    "log_tail": (lambda k: 2 / (2 * k + 5), (0, LOG_SERIES_END), 4, 11),
-    "sin": (lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 3), (0, 2.6), 5, 10),
-    "atan": (lambda k: (-1) ** (k + 1) / (2 * k + 3), (0, math.tan(math.pi / 8) ** 2), 5, 21),
-    "cos": (lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 2), (0, 0.63), 4, 9),
-    "erf": (lambda k: 2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1), (0, 1), 7, 18),
+_SERIES: dict[str, tuple[Callable[[int], Fraction], tuple[float, float], int, int]] = {
+    "exp": (lambda k: Fraction(1, math.factorial(k + 2)), (-0.35, 0.35), 5, 10),
+    "log": (lambda k: Fraction(2, 2 * k + 3), (0, LOG_SERIES_END), 3, 7),
+    "log_tail": (lambda k: Fraction(2, 2 * k + 5), (0, LOG_SERIES_END), 4, 8),
+    "sin": (lambda k: Fraction(-((-1) ** k), math.factorial(2 * k + 3)), (0, 2.6), 5, 8),
+    "atan": (lambda k: Fraction(-((-1) ** k), 2 * k + 3), (0, math.tan(math.pi / 8) ** 2), 5, 11),
+    "cos": (lambda k: Fraction(-((-1) ** k), math.factorial(2 * k + 2)), (0, 0.63), 4, 7),
+    "erf": (lambda k: Fraction(2 / math.sqrt(math.pi)) * (-1) ** k / math.factorial(k) / (2 * k + 1), (0, 1), 7, 12),
 }
 
 
 @functools.cache
 def _coefficients(name: str, dtype: np.dtype) -> list[float]:
     coefficient, interval, single, double = _SERIES[name]
-    taylor = [coefficient(k) for k in range(double)]
-    if dtype != F32:
-        return taylor
-    return list(Chebyshev.interpolate(Polynomial(taylor), single - 1, interval).convert(kind=Polynomial).coef)
-
-
-def horner(x: Expr, coefficients: list[float]) -> Expr:
-    return functools.reduce(lambda total, c: fma(total, x, c), coefficients[-2::-1], const(coefficients[-1], x.dtype))
+    taylor = [DIGITS.divide(*coefficient(k).as_integer_ratio()) for k in reversed(range(TAYLOR_TERMS))]
+    return interpolated(
+        lambda x: functools.reduce(lambda total, c: total * x + c, taylor),
+        *interval,
+        single if dtype == F32 else double,
+    )
 
 
 def _series(name: str, x: Expr) -> Expr:
@@ -60,11 +61,11 @@ def _bits(x: Expr) -> Expr:
     return bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
 
 
-def _nearest_whole(x: Expr, scale: float) -> tuple[Expr, Expr]:
-    """`x * scale` rounded, as a float and as an integer. Adding a large constant drops the fraction."""
-    magic = const(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+def _nearest_whole(x: Expr, scale: float, offset: int = 0) -> tuple[Expr, Expr]:
+    """`x * scale` rounded, and an integer whose low bits are that plus `offset`. A large addend drops the fraction."""
+    magic = const(1.5 * 2.0 ** np.finfo(x.dtype).nmant + offset, x.dtype)
     shifted = fma(x, scale, magic)
-    return shifted - magic, _bits(shifted) - _bits(magic)
+    return shifted - magic, _bits(shifted)
 
 
 def _reduce(x: Expr, count: Expr, period: Fraction, parts: int) -> Expr:
@@ -76,9 +77,19 @@ def _clip(x: Expr, low: float, high: float) -> Expr:
     return apply("min", apply("max", x, low), high)
 
 
-def _power_of_two(exponent: Expr, dtype: np.dtype) -> Expr:
-    info = np.finfo(dtype)
-    return bitcast((exponent + (info.maxexp - 1)) << info.nmant, dtype)
+def _bias(x: Expr) -> int:
+    return np.finfo(x.dtype).maxexp - 1
+
+
+def _power_of_two(biased: Expr, dtype: np.dtype) -> Expr:
+    return bitcast(biased << np.finfo(dtype).nmant, dtype)
+
+
+def power_of_two_near(x: Expr) -> tuple[Expr, Expr]:
+    """Of a size, with its inverse. Both are normal numbers."""
+    info = np.finfo(x.dtype)
+    bits = _bits(_clip(x, info.tiny, 1 / info.tiny)) & _bits(const(np.inf, x.dtype))
+    return bitcast(bits, x.dtype), bitcast(_bits(const(1 / info.tiny * 2, x.dtype)) - bits, x.dtype)
 
 
 def _small_expm1(r: Expr) -> Expr:
@@ -86,7 +97,7 @@ def _small_expm1(r: Expr) -> Expr:
 
 
 def _scaled_exp(r: Expr, count: Expr, exponent: Expr) -> Expr:
-    """`exp(r) * 2**count` for a small r. `exponent` is `count` as an integer.
+    """`exp(r) * 2**count` for a small r. `exponent` ends in the bits of `count` plus twice the bias.
 
     Two factors let it overflow and underflow where it should. Some processors do that in one instruction.
     """
@@ -100,20 +111,20 @@ def _exp_limit(x: Expr) -> float:
 
 def _exp(x: Expr, correction: Expr | None = None) -> Expr:
     x = _clip(x, -_exp_limit(x), _exp_limit(x))
-    count, exponent = _nearest_whole(x, 1 / math.log(2))
+    count, exponent = _nearest_whole(x, 1 / math.log(2), 2 * _bias(x))
     r = _reduce(x, count, LN2, 2)
     return _scaled_exp(r if correction is None else r + correction, count, exponent)
 
 
 def _exp2(x: Expr) -> Expr:
     x = _clip(x, -1.4 * _exp_limit(x), 1.4 * _exp_limit(x))
-    count, exponent = _nearest_whole(x, 1)
+    count, exponent = _nearest_whole(x, 1, 2 * _bias(x))
     return _scaled_exp((x - count) * math.log(2), count, exponent)
 
 
 def _bounded_expm1(x: Expr) -> Expr:
     """For x whose exponential is a normal number."""
-    count, exponent = _nearest_whole(x, 1 / math.log(2))
+    count, exponent = _nearest_whole(x, 1 / math.log(2), _bias(x))
     scale = _power_of_two(exponent, x.dtype)
     return fma(scale, _small_expm1(_reduce(x, count, LN2, 2)), scale - 1)
 
@@ -130,8 +141,9 @@ def _tanh(x: Expr) -> Expr:
 def split(x: Expr) -> tuple[Expr, Expr]:
     """`f` and `e` such that a positive, normal x is `(1 + f) * 2**e`, with `1 + f` between 0.707 and 1.414."""
     shift = np.finfo(x.dtype).nmant
-    exponent = (_bits(x) - _bits(const(math.sqrt(0.5), x.dtype))) >> shift
-    return bitcast(_bits(x) - (exponent << shift), x.dtype) - 1, convert(exponent, x.dtype)
+    exponent = (_bits(x) - _bits(const(math.sqrt(0.5), x.dtype))) & -(1 << shift)
+    top = exponent if x.dtype == F32 else convert(exponent >> 32, I32)  # only AVX-512 converts wider integers
+    return bitcast(_bits(x) - exponent, x.dtype) - 1, convert(top >> shift % 32, x.dtype)
 
 
 def _at_log_limits(x: Expr, value: Expr) -> Expr:
@@ -139,19 +151,23 @@ def _at_log_limits(x: Expr, value: Expr) -> Expr:
     return select((x > 0) & (x < np.inf), value, special)
 
 
-def log(x: Expr, correction: Expr | None = None) -> Expr:
-    f, e = split(x)
+def _of_parts(f: Expr, e: Expr, correction: Expr | None = None) -> Expr:
+    """The logarithm of `(1 + f) * 2**e`."""
     s = f / (f + 2)
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f, which keeps the leading term exact.
     small = s * fma(s * s, _series("log", s * s), -f)
-    high, low = pieces(LN2, x.dtype, 2)
+    high, low = pieces(LN2, f.dtype, 2)
     small = fma(e, low, small if correction is None else small + correction)
-    return _at_log_limits(x, fma(e, high, f + small))
+    return fma(e, high, f + small)
+
+
+def log(x: Expr, correction: Expr | None = None) -> Expr:
+    return _at_log_limits(x, _of_parts(*split(x), correction))
 
 
 def _log2(x: Expr) -> Expr:
     f, e = split(x)
-    return _at_log_limits(x, fma(log(f + 1), 1 / math.log(2), e))
+    return _at_log_limits(x, fma(_of_parts(f, const(0, x.dtype)), 1 / math.log(2), e))
 
 
 def _log1p(x: Expr) -> Expr:
@@ -243,7 +259,7 @@ def _cosine_of_sine(x: Expr) -> Expr:
 def _half_exp(size: Expr) -> Expr:
     """`exp(size) / 2`, which is finite for a little longer than `exp(size)`."""
     size = apply("min", size, _exp_limit(size))
-    count, exponent = _nearest_whole(size, 1 / math.log(2))
+    count, exponent = _nearest_whole(size, 1 / math.log(2), 2 * _bias(size))
     return _scaled_exp(_reduce(size, count, LN2, 2), count - 1, exponent - 1)
 
 

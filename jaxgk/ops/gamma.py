@@ -3,7 +3,6 @@
 Up to 3 they are a polynomial times their zeros, and from there on Stirling's series with a fitted remainder.
 """
 
-import decimal
 import functools
 import math
 from collections.abc import Callable
@@ -12,12 +11,12 @@ from decimal import Decimal
 import numpy as np
 
 from jaxgk.loops.expr import F32, F64, Expr, apply, convert, fma, select
-from jaxgk.ops.elementary import PI, exact_product, horner, log, pieces
+from jaxgk.ops.elementary import PI, exact_product, log, pieces
+from jaxgk.ops.fits import DIGITS, horner, interpolated
 
 # Fractions of 1/x for lgamma's remainder. Past x = 100 they give 30 digits.
 _STIRLING = ((1, 12), (-1, 360), (1, 1260), (-1, 1680), (1, 1188), (-691, 360360), (1, 156))
 _ROOT = Decimal("1.46163214496836234126265954232572132846819620400644635129598")  # of digamma
-_DIGITS = decimal.Context(60)
 
 
 def _exact_lgamma(x: Decimal) -> Decimal:
@@ -46,17 +45,9 @@ _FITS: dict[str, tuple[Callable[[Decimal], Decimal], int, int]] = {
 
 @functools.cache
 def _coefficients(name: str, dtype: np.dtype) -> list[float]:
-    """Of the polynomial through Chebyshev's points, by Newton's divided differences."""
     function, single, double = _FITS[name]
-    points = np.polynomial.chebyshev.chebpts1(single if dtype == F32 else double)
-    with decimal.localcontext(_DIGITS):
-        nodes = np.array([Decimal(point if name.endswith("near") else (point + 1) / 18) for point in points])
-        values, total = np.array([function(node) for node in nodes]), np.array([Decimal(0)])
-        for order in range(1, len(nodes)):
-            values[order:] = (values[order:] - values[order - 1 : -1]) / (nodes[order:] - nodes[:-order])
-        for node, value in zip(nodes[::-1], values[::-1], strict=True):
-            total = np.append(value, total) - np.append(total * node, 0)
-    return [float(coefficient) for coefficient in total[:-1]]
+    low, high = (-1, 1) if name.endswith("near") else (0, 1 / 9)
+    return interpolated(function, low, high, single if dtype == F32 else double)
 
 
 def _fitted(name: str, t: Expr) -> Expr:
@@ -68,7 +59,7 @@ def _is_plain(x: Expr) -> Expr:
 
 
 def _positive_lgamma(x: Expr) -> Expr:
-    is_small, (high, low) = x < 1, pieces(_DIGITS.exp(-1), x.dtype, 2)
+    is_small, (high, low) = x < 1, pieces(DIGITS.exp(-1), x.dtype, 2)
     scaled, error = exact_product(x, high)  # its logarithm is log(x) - 1, with no cancellation
     inverse = 1 / x
     logarithm = log(select(is_small, x, scaled), select(is_small, 0, fma(x, low, error) * inverse * math.e))

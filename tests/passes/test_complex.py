@@ -54,3 +54,14 @@ def test_special_values_are_those_of_jit():
             np.testing.assert_allclose(got, expected, rtol=1e-5)
     # An infinite part beside a NaN has an infinite size, which XLA gets wrong on jax 0.10.
     np.testing.assert_allclose(run_kernels(jnp.abs, z), np.hypot(z.real, z.imag), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_sizes_neither_overflow_nor_underflow(dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    sizes = np.exp(rng.uniform(np.log(info.tiny * 2**30), np.log(info.max), 9000))
+    z = np.append(sizes * np.exp(1j * rng.uniform(0, 7, 9000)), [info.max, info.tiny * 1j, 3 + 4j]).astype(dtype)
+    with jax.enable_x64(True):
+        got = np.asarray(run_kernels(jnp.abs, z))
+    np.testing.assert_allclose(got, abs(z.astype(np.clongdouble)), rtol=1.5 * info.eps)
+    assert list(got[-3:]) == [info.max, info.tiny, 5]
