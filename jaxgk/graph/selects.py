@@ -1,7 +1,7 @@
 """What decides each select of a program, and what is computed for one of its cases alone."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -49,3 +49,18 @@ class Selects:
             eqn = self.made[which]
             which, dims = eqn.invars[0], tuple(dims[d] for d in eqn.params["broadcast_dimensions"])
         return which, tuple(d for d, n in zip(dims, shape(which), strict=True) if n > 1)
+
+
+Rewrite = tuple[list[JaxprEqn], list[JaxprEqn]]  # the equations that go, and any that take the select's place
+
+
+def replaced(program: Program, found: Sequence[JaxprEqn], rewrite: Callable[[Selects, JaxprEqn], Rewrite]) -> Program:
+    """Of two selects whose rewrites would take the same equation, only the first changes."""
+    if not found:
+        return program
+    selects, changes = Selects(program), dict[JaxprEqn, list[JaxprEqn]]()
+    for select in found:
+        old, new = rewrite(selects, select)
+        if new and changes.keys().isdisjoint(old):
+            changes |= {eqn: [] for eqn in old} | {select: new}
+    return program.with_eqns(new for eqn in program.eqns for new in changes.get(eqn, [eqn])) if changes else program

@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgk.graph.program import Program, Writer, producers, users
 from jaxgk.ops.accumulations import updates_of
 from jaxgk.ops.atoms import Atom, shape, size, variables
+from jaxgk.passes.canonical.updates import clipped
 from jaxgk.planning.materialize import fill_value
 
 LONGEST = 16  # chain of updates that is moved, which keeps a long sum linear
@@ -18,10 +19,7 @@ _UPDATES = ("scatter-add", "dynamic_update_slice")
 
 def _added_at(array: Any, window: Any, *start: Any) -> Any:
     dims, limits = tuple(range(array.ndim)), np.subtract(array.shape, window.shape)
-    corner = [
-        jnp.clip(at, 0, min(last, np.iinfo(at.dtype).max)).astype(np.int32)
-        for at, last in zip(start, limits.tolist(), strict=True)
-    ]
+    corner = [clipped(at, last).astype(np.int32) for at, last in zip(start, limits.tolist(), strict=True)]
     numbers = lax.ScatterDimensionNumbers(dims, (), dims)
     return lax.scatter_add(array, jnp.stack(corner), window, numbers, unique_indices=True, mode="promise_in_bounds")
 

@@ -8,12 +8,17 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgk.graph.program import Program, Writer
-from jaxgk.graph.selects import Selects, case_number
+from jaxgk.graph.selects import Rewrite, Selects, case_number, replaced
 from jaxgk.loops.expr import DTYPES
 from jaxgk.ops.accumulations import SCATTERS, updates_of
 from jaxgk.ops.atoms import Atom, shape, size, variables
 
 Dimensions = tuple[int, ...]
+
+
+def clipped(start: Any, last: int) -> Any:
+    """The last place may be more than the start's type can hold."""
+    return jnp.clip(start, 0, min(last, np.iinfo(start.dtype).max))
 
 
 def _or_as_it_was(which: Any, operand: Any, update: Any, *args: Any) -> Any:
@@ -25,8 +30,7 @@ def _or_as_it_was(which: Any, operand: Any, update: Any, *args: Any) -> Any:
 def _or_nowhere(which: Any, indices: Any, case: int, along: Dimensions, last: Dimensions | None) -> Any:
     """`which` varies `along` some dimensions of the indices. They are clipped first, if `last` is given."""
     if last:
-        limits = (lax.full_like(indices, min(n, np.iinfo(indices.dtype).max), shape=(1,)) for n in last)
-        indices = jnp.clip(indices, 0, jnp.concatenate([*limits]))
+        indices = jnp.stack([clipped(indices[..., n], end) for n, end in enumerate(last)], -1)
     which = which.reshape([n for n in which.shape if n > 1]).transpose(np.argsort(along))
     return jnp.where(lax.broadcast_in_dim(which == case, indices.shape, sorted(along)), indices, -1)
 
@@ -63,8 +67,8 @@ def _skipped_unless(update: JaxprEqn, which: Atom, case: int, along: Dimensions)
     return [*writer.eqns, update.replace(invars=[operand, second, *rest], params=params)]
 
 
-def _rewritten(selects: Selects, select: JaxprEqn) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
-    """The equations that go, and those that take the place of the select. Each case must update one array."""
+def _rewritten(selects: Selects, select: JaxprEqn) -> Rewrite:
+    """Each case must update one array."""
     (which, along), cases = selects.condition(select.invars[0]), select.invars[1:]
     old, chains = list[JaxprEqn](), []
     for base in cases:
@@ -94,12 +98,5 @@ def conditional_updates(program: Program) -> Program:
     selects = [
         e for e in program.eqns if e.primitive.name == "select_n" and not updated.isdisjoint(variables(e.invars[1:]))
     ]
-    if not selects:
-        return program
-    choices, replaced = Selects(program), dict[JaxprEqn, list[JaxprEqn]]()
-    for select in selects:
-        old, new = _rewritten(choices, select)
-        if new and replaced.keys().isdisjoint(old):
-            replaced |= {eqn: [] for eqn in old} | {select: new}
-    changed = program.with_eqns(new for eqn in program.eqns for new in replaced.get(eqn, [eqn]))
-    return conditional_updates(changed) if replaced else program
+    changed = replaced(program, selects, _rewritten)
+    return program if changed is program else conditional_updates(changed)

@@ -51,36 +51,50 @@ def _in_cache(loop: JaxprEqn, passage: through.Passage, count: int, target: Targ
     return target.cache_bytes * count // sum(map(nbytes, moving))
 
 
+def _shares_a_large_factor(passage: through.Passage, target: Target) -> bool:
+    """Each tile would fetch that for itself."""
+    products = ((eqn, axis) for eqn, axis in passage.axes.items() if eqn.primitive.name in PRODUCTS)
+    shared = (atom for eqn, axis in products for atom, d in zip(eqn.invars, axis.operands, strict=True) if d is None)
+    return any(nbytes(atom) > target.cache_bytes // 2 for atom in shared)
+
+
+def _nearby(loop: JaxprEqn, passage: through.Passage, count: int) -> int:
+    """How many problems have the values of one step in the nearest cache."""
+    inputs = (sum(nbytes(var) for var in body.inputs if var in passage.dimensions) for body in bodies(loop))
+    return NEAR_BYTES * count // (max(*map(liveness.peak, bodies(loop)), 1) + max(inputs))
+
+
+def _fitting_length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target) -> int | None:
+    """A few problems if each has vectors of its own, and else whole vectors of problems."""
+    own = [(eqn, times) for eqn, times in _steps(loop) if eqn in passage.axes]
+    elements = sum(times * (size(eqn.outvars[0]) / count) for eqn, times in own)
+    near, fitting = _nearby(loop, passage, count), _in_cache(loop, passage, count, target)
+    are_few = count < 2 * LANES or (fitting is not None and fitting < LANES)
+    if elements >= sum(times for _, times in own) * LANES * (2 if are_few else LANES):
+        return max(min(near, count // target.cores, count if fitting is None else fitting), 1)
+    if count < 2 * LANES:
+        return None
+    names = {eqn.primitive.name for body in bodies(loop) for part in nested(body) for eqn in part.eqns}
+    longest = LONGEST["while" if "while" in {loop.primitive.name, *names} else "scan"]
+    return LANES * (min(longest, count // (2 if count <= 4 * LANES else 4), max(near, 2 * LANES)) // LANES)
+
+
+def _is_mostly_repeated(loop: JaxprEqn, passage: through.Passage, tiles: float, target: Target) -> bool:
+    """Whether most of a tile's work would be what every other tile does too."""
+    costs = {True: 0.0, False: 0.0}
+    for eqn, times in _steps(loop):
+        if eqn.primitive.name not in MOVES - {"gather"}:  # they become addresses
+            costs[eqn in passage.axes] += times * work.of_equation(eqn, target)
+    return costs[False] * tiles > costs[True]
+
+
 def _length(loop: JaxprEqn, passage: through.Passage, count: int, target: Target) -> int | None:
     """How many problems make a tile, or None if they are better all together."""
-    for eqn, axis in passage.axes.items():
-        shared = (atom for atom, d in zip(eqn.invars, axis.operands, strict=True) if d is None)
-        if eqn.primitive.name in PRODUCTS and any(nbytes(atom) > target.cache_bytes // 2 for atom in shared):
-            return None  # each tile would fetch that factor for itself
-    inputs = (sum(nbytes(var) for var in body.inputs if var in passage.dimensions) for body in bodies(loop))
-    held = max(*map(liveness.peak, bodies(loop)), 1) + max(inputs)
-    near, steps = NEAR_BYTES * count // held, list(_steps(loop))
-    width = sum(n * (size(eqn.outvars[0]) / count) for eqn, n in steps if eqn in passage.axes)
-    equations, fitting = sum(n for eqn, n in steps if eqn in passage.axes), _in_cache(loop, passage, count, target)
-    is_crowded = fitting is not None and fitting < LANES
-    if width >= equations * LANES * (2 if count < 2 * LANES or is_crowded else LANES):  # each has vectors of its own
-        length = max(min(near, count // target.cores, count if fitting is None else fitting), 1)
-    elif count < 2 * LANES:
+    length = None if _shares_a_large_factor(passage, target) else _fitting_length(loop, passage, count, target)
+    if not length or _is_mostly_repeated(loop, passage, count / length, target):
         return None
-    else:
-        names = {eqn.primitive.name for body in bodies(loop) for part in nested(body) for eqn in part.eqns}
-        longest = LONGEST["while" if "while" in {loop.primitive.name, *names} else "scan"]
-        length = LANES * (min(longest, count // (2 if count <= 4 * LANES else 4), max(near, 2 * LANES)) // LANES)
-    steps = [step for step in steps if step[0].primitive.name not in MOVES - {"gather"}]  # they become addresses
-    own, repeated = (
-        sum(n * work.of_equation(e, target) for e, n in steps if (e in passage.axes) == is_own)
-        for is_own in (True, False)
-    )
-    if repeated * count > own * length:
-        return None  # most of a tile's work would be what every other tile does too
-    return next(
-        (n for n in range(length, length // 2, -LANES if length % LANES == 0 else -1) if count % n == 0), length
-    )
+    shorter = range(length, length // 2, -LANES if length % LANES == 0 else -1)
+    return next((n for n in shorter if count % n == 0), length)
 
 
 def _rows(sort: JaxprEqn, target: Target) -> tuple[Var, int, int] | None:
