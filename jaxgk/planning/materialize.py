@@ -203,6 +203,16 @@ def _read_before_updates(eqns: Sequence[JaxprEqn], updated: Collection[Var]) -> 
     return parts
 
 
+def _made_of_their_operand(eqns: Sequence[JaxprEqn], stored: set[Var]) -> set[Var]:
+    """The updates that would read the array that they change, which would then have to be copied."""
+    sparse = [(eqn.invars[0], accumulations.updates_of(eqn)) for eqn in eqns if is_sparse_update(eqn)]
+    sources = {operand: {operand} for operand, _ in sparse if isinstance(operand, Var)}
+    for eqn in eqns if sources else ():
+        if found := {source for var in variables(eqn.invars) for source in sources.get(var, ())}:
+            sources |= {var: found for var in eqn.outvars if var not in stored}
+    return {new for old, new in sparse if isinstance(new, Var) and new is not old and old in sources.get(new, ())}
+
+
 def updated_arrays(eqns: Sequence[JaxprEqn]) -> list[Var]:
     """What scatters start from, unless it is a fill. They need it in memory."""
     made = producers(eqns)
@@ -235,4 +245,4 @@ def choose(
             ):
                 stored.add(result)
                 del known.parts[result]
-    return stored
+    return stored | _made_of_their_operand(eqns, stored)

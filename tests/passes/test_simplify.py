@@ -99,3 +99,27 @@ def test_gradient_of_a_tied_embedding_has_no_transpose():
 
     report = jaxgk.explain(jax.grad(loss))(spec(900, 40), spec(2, 30, dtype="int32"))
     assert "transpose" not in [eqn.primitive.name for eqn in report.jaxpr_before.eqns]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_of_one_step_is_no_loop(reverse):
+    def function(x, rows):
+        return jax.lax.scan(lambda x, row: (x * row, (x + row, row.sum())), x, rows, reverse=reverse)
+
+    x, rows = normal(30, 20), normal(1, 20, seed=1)
+    assert not any("scan" in kernel.name for kernel in jaxgk.explain(function, backend="kernels")(x, rows).kernels)
+    got = run_kernels(function, x, rows)
+    chex.assert_trees_all_equal_shapes(got, jax.eval_shape(function, x, rows))
+    assert_close(got, (x * rows, ((x + rows)[None], rows.sum(1))))
+
+
+def test_an_empty_array_that_a_loop_fills_is_not_copied():
+    def function(x):
+        def step(k, filled):
+            return filled.at[:, k].set(filled[:, k - 1] * 0.5 + x[:, k])
+
+        return jax.lax.fori_loop(1, 64, step, jax.lax.empty(x.shape, x.dtype).at[:, 0].set(1))
+
+    x = normal(20_000, 64)
+    assert "empty" not in names(jaxgk.explain(function)(x))
+    assert_close(jaxgk.optimize(function)(x), jax.jit(function)(x))

@@ -168,3 +168,17 @@ def test_masked_update_in_place_visits_only_its_rows(test, sides):
         found = run_kernels(lambda x: lax.fori_loop(0, 45, step, x), whole(40, 48))
     assert_close(found, lax.fori_loop(0, 45, step, jnp.array(whole(40, 48))), 0)
     assert [entry.args[2].is_upper for entry in narrowed.call_args_list] == sides
+
+
+def test_an_update_that_is_made_of_its_own_array_needs_no_copy():
+    def function(x):
+        def step(k, x):
+            return lax.dynamic_update_index_in_dim(x, (x * x[k]).sum(0) / 64, k, 0)
+
+        return lax.fori_loop(0, 4, step, x)
+
+    x = whole(4, 500)
+    (kernel,) = kernels(jaxgk.explain(function, backend="kernels")(x))
+    (loop,) = (node for node in tree.nodes(kernel.plan.body.body) if isinstance(node, tree.Serial))
+    assert not any(isinstance(node, tree.Copy) for node in tree.nodes(loop.body))
+    assert_close(run_kernels(function, x), jax.jit(function)(x))

@@ -85,6 +85,12 @@ def _as_a_loop(eqn: JaxprEqn) -> Callable[..., Any] | None:
     return linalg.expansion(eqn) or folds.expansion(eqn)
 
 
+def of_empty(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """Zeros, as XLA gives on the CPU. A kernel makes those for itself, and need not copy them."""
+    aval = eqn.outvars[0].aval
+    return functools.partial(_filled, aval, 0) if isinstance(aval.dtype, np.dtype) else None
+
+
 def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
     name = eqn.primitive.name
     if not any(map(size, eqn.outvars)) or eqn.effects:
@@ -93,8 +99,8 @@ def expansion(eqn: JaxprEqn, target: str) -> Callable[..., Any] | None:
         return found
     if name in _PASSING or (name == "reduce_precision" and _keeps_every_bit(eqn)):
         return lambda *operands, **_: operands[: len(eqn.outvars)]
-    if name in ("empty", "empty2") and isinstance(eqn.outvars[0].aval.dtype, np.dtype):
-        return functools.partial(_filled, eqn.outvars[0].aval, 0)
+    if name in ("empty", "empty2"):
+        return of_empty(eqn)
     if name == "platform_index":
         return functools.partial(_platform, target)
     if found := of_many_pieces(eqn):

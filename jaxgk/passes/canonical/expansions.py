@@ -9,10 +9,10 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxgk import compat
 from jaxgk.graph.inline import Inliner, is_identity
-from jaxgk.graph.program import Program, bodies, trace
+from jaxgk.graph.program import Program, bodies, trace, trace_cached
 from jaxgk.ops import registry
 from jaxgk.ops.accumulations import COMBINERS, SCATTERS
-from jaxgk.ops.atoms import Atom, size, variables
+from jaxgk.ops.atoms import Atom, shape, size, variables
 from jaxgk.ops.table import INDEXED, VIEWS
 from jaxgk.passes.canonical import cumulative, enclosed, nibbles, order, products, sampling, windows
 from jaxgk.passes.context import Context
@@ -50,6 +50,8 @@ def _expansion(eqn: JaxprEqn, context: Context) -> Callable[..., Any] | None:
     if context.is_enclosed and (found := enclosed.expansion(eqn, context.target.name)):
         return found
     if context.target.has_product_kernels and not context.no_kernels:
+        if name == "empty" and eqn.params["out_sharding"] is None and (found := enclosed.of_empty(eqn)):
+            return found
         if found := nibbles.expansion(eqn):
             return found if work.repays_a_call([eqn], context.call_cost, context.target) else None
         if found := products.expansion(eqn, context.is_enclosed):
@@ -90,6 +92,8 @@ class _Expander(Inliner):
         if self.context.is_enclosed and (name == "remat2" or (name == "cond" and isinstance(eqn.invars[0], Literal))):
             body = bodies(eqn)[int(eqn.invars[0].val) if name == "cond" else 0]
             return self.inline(body, eqn.invars[name == "cond" :], eqn, has_lines=True)
+        if name == "scan" and eqn.params["length"] == 1 and compat.has_only_arrays(bodies(eqn)[0].inputs, [eqn]):
+            return self._only_step(eqn)
         # The original's results say which of them are unread.
         meaning = self._by_pieces(eqn) or _expansion(eqn.replace(outvars=original.outvars), self.context)
         if meaning is None:
@@ -103,6 +107,15 @@ class _Expander(Inliner):
         if got != wanted or not compat.has_only_arrays(piece.inputs, piece.eqns):
             return super().add(eqn, eqn)
         return self.inline(piece, eqn.invars, eqn)
+
+    def _only_step(self, scan: JaxprEqn) -> Sequence[Atom]:
+        def reshaped(atom: Atom, dims: tuple[int, ...]) -> Atom:
+            return self.inline(trace_cached(lax.reshape, (atom.aval,), dims), [atom], scan)[0]
+
+        fixed, count = compat.scan_counts(scan)
+        slices = [reshaped(stack, shape(stack)[1:]) for stack in scan.invars[fixed + count :]]
+        ends = self.inline(bodies(scan)[0], [*scan.invars[: fixed + count], *slices], scan, has_lines=True)
+        return [*ends[:count], *(reshaped(end, (1, *shape(end))) for end in ends[count:])]
 
     def _nested(self, eqn: JaxprEqn) -> Sequence[Atom]:
         """An optimized function inside another is planned by itself if it has options of its own."""
