@@ -160,12 +160,20 @@ def _reads(statement: Statement, span: Span, target: Target) -> dict[tuple[Buffe
     return reads
 
 
+def _unflattens_rows(statement: Statement, span: Span) -> bool:
+    """Whether it asks where a row is along one of several axes, as the edge of a padded array does."""
+    places = (node.args[0] for node in statement.nodes if node.op in ("within", "position"))
+    return len(span) > 1 and any(rows.access(place, 1, span).step is None for place in places)
+
+
 def _work(statement: Statement, span: Span, target: Target) -> float:
     work = cost.of_statement(statement) + _poor_vectors(statement, span, target.random_access)
     if points(nest.picking_axes(statement).intersection(span)) > SHORT:  # every row computes every piece
         work += cost.of_statement(statement)
     repeated = (node for node in statement.nodes if node.axes and node.axes.isdisjoint(span))
     work += (_blocks(points(span), target) - 1) * cost.arithmetic(repeated)
+    if target.indexes_freely and _unflattens_rows(statement, span):
+        work += (cost.operation("quotient") + cost.operation("remainder")) * points(span)
     summed = set(statement.axes) - statement.offset.axes
     if not statement.scatters and summed and summed < set(span):  # no two terms can meet in a register
         work += target.update * points(statement.axes)

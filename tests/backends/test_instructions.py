@@ -99,3 +99,16 @@ def test_serial_division_by_a_constant_has_the_bits_of_a_division(dtype):
         for got, divisor in zip(map(np.asarray, run_kernels(function, x)), divisors, strict=True):
             np.testing.assert_array_equal(got, x / x.dtype.type(divisor))
             np.testing.assert_array_equal(np.signbit(got[x == 0]), np.signbit(x[x == 0] / divisor))
+
+
+def test_a_padded_stencil_keeps_its_rows_and_reads_missing_ones_with_no_mask():
+    def function(xp, x):
+        padded = xp.pad(x, ((1, 1), (0, 0)))
+        return padded[2:] * padded[:-2] + x
+
+    x = whole(1024, 1024)
+    (kernel,) = kernels(jaxgk.explain(lambda x: function(jnp, x))(x))
+    assert kernel.plan.body.count == len(x)
+    assert "maskmov" not in avx2_assembly(lambda x: function(jnp, x), x)
+    with mock.patch.object(call, "call", run_against_guard_pages):
+        np.testing.assert_array_equal(jaxgk.optimize(lambda x: function(jnp, x))(x), function(np, x))

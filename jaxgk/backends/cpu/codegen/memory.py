@@ -115,6 +115,10 @@ class Memory:
             if mask:
                 pointers = [b.shared(f"select {mask}, ptr {p}, ptr {self._pointers(buffer)}") for p in pointers]
             values = [b.splat(b.load(pointer, dtype), lanes) for pointer in pointers]
+        elif mask and not mask.lanes and address.irregular is None and 0 < address.stride * lanes <= buffer.size - run:
+            # The lanes are all off together, and a masked load would still fetch their lines and pages.
+            start = Address(b.select(mask, self.offsets(address, 0, I64), constant(0)), 0, address.stride)
+            values = self._read_vectors(buffer, start, run, lanes, None)
         else:
             values = self._read_vectors(buffer, address, run, lanes, mask and b.splat(mask, lanes))
         return [arithmetic.from_memory(b, value, buffer.dtype) for value in values]
