@@ -116,6 +116,7 @@ class _Functions:
         change = changes.get(step, functools.partial(network.across, is_mirrored=step is Step.MIRROR))
         stride = constant(1) if step in changes else b.binary("shl", constant(1), b.binary("sub", _LEVEL, bits))
         with b.loop(_FIRST, _STOP) as group:
+            group = b.binary("mul", group, count) if step in changes else group
             opposite = b.binary("sub", b.binary("sub", stride, 1), group) if step is Step.MIRROR else group
             starts = [b.binary("add", _BASE, group if 2 * n < count else opposite) for n in range(count)]
             self._change(
@@ -139,13 +140,23 @@ class _Functions:
     def _stages(self, b: Builder, step: Step, bits: int) -> None:
         lower = b.binary("sub", _LEVEL, bits)
         self.call(b, step, bits, _BASE, _LEVEL, constant(0), b.binary("shl", constant(1), lower))
-        for part in self._parts(b, lower):
-            self.call(b, Step.DESCEND, 0, part, lower)
+        with b.when(is_last := b.binary("icmp eq", lower, self.depth)):
+            self._finish(b, 1 << bits)
+        with b.when(b.binary("xor", is_last, constant(True, BOOL))):
+            for part in self._parts(b, lower):
+                self.call(b, Step.DESCEND, 0, part, lower)
+
+    def _finish(self, b: Builder, groups: int) -> None:
+        """Of so many groups in a row, those that hold any words."""
+        reached = b.binary("add", b.binary("ashr", b.binary("sub", _WHOLE, _BASE), self.depth), 1)
+        self.call(
+            b, Step.FINISH, self.depth, _BASE, _LEVEL, constant(0), b.intrinsic("smin", reached, constant(groups))
+        )
 
     def _descend(self, b: Builder) -> None:
         """The rest of a merge, depth first so that it ends in cache. The level is a multiple of the depth."""
         with b.when(is_last := b.binary("icmp eq", _LEVEL, self.depth)):
-            self.call(b, Step.FINISH, self.depth, _BASE, _LEVEL)
+            self._finish(b, 1)
         with b.when(b.binary("xor", is_last, constant(True, BOOL))):
             self._stages(b, Step.HALVE, self.depth)
 
