@@ -79,6 +79,7 @@ def _profile(optimized: Any, explained: Callable[..., Any], args: Any, kwargs: A
 def _measure(
     function: Any, keywords: dict[str, Any], limits: list[int], args: Any, kwargs: Any, begin: Callable[[str], None]
 ) -> Comparison:
+    function = functools.wraps(function)(functools.partial(function))  # which JAX has not compiled yet
     begin("first call of jax.jit")
     jitted = jax.jit(function, **options.parse(keywords)[1])
     plain, arguments = _Baseline(jitted), functools.partial(_with_copies, jitted, args, kwargs)

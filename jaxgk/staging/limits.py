@@ -51,9 +51,9 @@ def _in_the_way(program: Program, context: Context) -> str:
 
     largest = sorted(liveness.at_peak(program, context.owned), key=lambda span: -nbytes(span.var))[:5]
     lines = [f"\n  {s.var.aval.str_short()}, {size_as_text(nbytes(s.var))}, from {source(s)}" for s in largest]
-    return (
-        f"The largest buffers at that peak are:{''.join(lines)}" if lines else "XLA and the kernels need it as scratch."
-    )
+    if not lines:
+        return "XLA and the kernels need it as scratch."
+    return f"The largest buffers at the peak, of which XLA may keep some in the room of results, are:{''.join(lines)}"
 
 
 def fastest_within(

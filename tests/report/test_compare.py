@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 import jaxgk
 from jaxgk.report import agreement, memory, progress
 from jaxgk.report.comparison import Comparison, Measurement
+from jaxgk.staging import door
 from tests.helpers import normal, spec
 
 
@@ -131,3 +133,16 @@ def test_half_precision_widens_the_tolerance_of_only_the_results_that_depend_on_
         agreement.judge(list(got), expected, lambda: None, coarse)[1] for got in np.float32([[1.01, 1], [1, 1.01]])
     ]
     assert verdicts == [True, False]
+
+
+def test_the_first_call_plans_a_function_that_has_run_before():
+    def function(x):
+        return jnp.tanh(x).sum(0)
+
+    def meter(results, real=memory.meter):  # which comes just after the first calls
+        assert rewrite.called
+        return real(results)
+
+    jaxgk.optimize(function)(x := normal(300, 200))
+    with mock.patch.object(door, "rewrite", wraps=door.rewrite) as rewrite, mock.patch.object(memory, "meter", meter):
+        assert jaxgk.compare(function)(x).agrees
