@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk import compat
-from jaxgk.graph.program import Program
+from jaxgk.graph.program import Program, trace_cached
 from jaxgk.ops.atoms import Atom
 
 
@@ -87,6 +87,11 @@ class Inliner:
                 results = self.add(copy, eqn)
             names.update(zip(eqn.outvars, results, strict=True))
         return [atom if isinstance(atom, Literal) else names[atom] for atom in program.outputs]
+
+    def call(self, function: Any, operands: Sequence[Atom], *static: Any, origin: JaxprEqn | None = None) -> Atom:
+        """Adds `function(*operands, *static)`, at the source line of any `origin`."""
+        piece = trace_cached(function, tuple(atom.aval for atom in operands), *static)
+        return self.inline(piece, operands, origin)[0]
 
     def flattened(self, program: Program, inputs: Sequence[Var] | None = None) -> Program:
         inputs = program.inputs if inputs is None else inputs

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxgk import compat
 from jaxgk.graph.inline import Inliner, is_identity
-from jaxgk.graph.program import Program, bodies, trace, trace_cached
+from jaxgk.graph.program import Program, bodies, trace
 from jaxgk.ops import registry
 from jaxgk.ops.accumulations import COMBINERS, SCATTERS
 from jaxgk.ops.atoms import Atom, shape, size, variables
@@ -109,13 +109,10 @@ class _Expander(Inliner):
         return self.inline(piece, eqn.invars, eqn)
 
     def _only_step(self, scan: JaxprEqn) -> Sequence[Atom]:
-        def reshaped(atom: Atom, dims: tuple[int, ...]) -> Atom:
-            return self.inline(trace_cached(lax.reshape, (atom.aval,), dims), [atom], scan)[0]
-
         fixed, count = compat.scan_counts(scan)
-        slices = [reshaped(stack, shape(stack)[1:]) for stack in scan.invars[fixed + count :]]
+        slices = [self.call(lax.reshape, [xs], shape(xs)[1:], origin=scan) for xs in scan.invars[fixed + count :]]
         ends = self.inline(bodies(scan)[0], [*scan.invars[: fixed + count], *slices], scan, has_lines=True)
-        return [*ends[:count], *(reshaped(end, (1, *shape(end))) for end in ends[count:])]
+        return [*ends[:count], *(self.call(lax.reshape, [y], (1, *shape(y)), origin=scan) for y in ends[count:])]
 
     def _nested(self, eqn: JaxprEqn) -> Sequence[Atom]:
         """An optimized function inside another is planned by itself if it has options of its own."""

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgk import compat
 from jaxgk.graph.inline import Inliner, is_identity
-from jaxgk.graph.program import Program, fingerprint, producers, splice_call, trace_cached, users
+from jaxgk.graph.program import Program, fingerprint, producers, splice_call, users
 from jaxgk.loops.expr import DTYPES
 from jaxgk.loops.index import LANES, SHORT
 from jaxgk.ops.accumulations import ARG_REDUCTIONS, REDUCTIONS
@@ -119,7 +119,7 @@ class Simplifier(Inliner):
         if dims != (*shape(result)[:axis], *shape(result)[axis + 1 :]) or not (slides := as_grid(starts)):
             return []
         static = slides, starts[0], strides or (1,) * len(dims), dims, axis
-        return self.inline(trace_cached(stacked_slices, (source.aval,), *static), [source], eqn)
+        return [self.call(stacked_slices, [source], *static, origin=eqn)]
 
     def _unchanged(self, eqn: JaxprEqn) -> list[Atom]:
         """The operand that `x + 0` or `x * 1` is, as it is to XLA. Around an update in a loop, it would be a copy."""

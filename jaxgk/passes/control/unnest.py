@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Var, new_jaxpr_eqn, no_effects
 
 from jaxgk import compat
 from jaxgk.graph.barriers import unfilled_p
-from jaxgk.graph.program import Program, Writer, bodies, literal, passed_into, producers, trace, trace_cached
+from jaxgk.graph.program import Program, Writer, bodies, literal, passed_into, producers, trace
 from jaxgk.loops.expr import I32, U32
 from jaxgk.ops.atoms import Atom, shape, size
 from jaxgk.passes.canonical import order
@@ -72,9 +72,6 @@ class _Unnester(Simplifier):
         yield self.eqns
         self.eqns, self.known = outer, known
 
-    def _call(self, function: Any, operands: Sequence[Atom], *static: Any) -> Atom:
-        return self.inline(trace_cached(function, tuple(atom.aval for atom in operands), *static), operands)[0]
-
     def moved(self, atom: Atom) -> Var:
         self.eqns.append(_move(atom, Var(atom.aval)))
         return self.eqns[-1].outvars[0]
@@ -101,13 +98,13 @@ class _Unnester(Simplifier):
         kept = {new: firsts[new] for new, old, end in carried if end is old}
         stacks = {Var(var.aval): self._unfilled(var) for var in eqn.outvars[count:]}
         with self._block() as items:
-            at = self._call(_progression, [counter], trips - 1, -1, counter.aval) if eqn.params["reverse"] else counter
+            at = self.call(_progression, [counter], trips - 1, -1, counter.aval) if eqn.params["reverse"] else counter
             values = kept | {
-                v: self._call(_progression, [counter], int(firsts[v].val), n, v.aval) for v, n in steps.items()
+                v: self.call(_progression, [counter], int(firsts[v].val), n, v.aval) for v, n in steps.items()
             }
-            slices = [self._call(_slice, [stack, at]) for stack in eqn.invars[fixed + count :]]
+            slices = [self.call(_slice, [stack, at]) for stack in eqn.invars[fixed + count :]]
             ends = self.inline(body, [*eqn.invars[:fixed], *(values.get(var, var) for var in inners), *slices])
-            ends[count:] = [self._call(_put, [stack, y, at]) for stack, y in zip(stacks, ends[count:], strict=True)]
+            ends[count:] = [self.call(_put, [stack, y, at]) for stack, y in zip(stacks, ends[count:], strict=True)]
             pairs = zip((*inners, *stacks), ends, strict=True)
             followings = {var: self.moved(end) for var, end in pairs if var not in values and size(var)}
         lasts = kept | self._loop(Loop([], items, counter, trips, is_parallel_loop(eqn)), firsts | stacks, followings)
@@ -124,7 +121,7 @@ class _Unnester(Simplifier):
         values = [kept.get(var, var) for var in inners]
         with self._block() as before:
             (going,) = self.inline(test, [*of_test[:-count], *values])
-            any_going = self.moved(self._call(jnp.any, [going]) if shape(going) else going)
+            any_going = self.moved(self.call(jnp.any, [going]) if shape(going) else going)
             with self._block() as items:
                 piece, given = (_while_going(eqn, going), [going]) if shape(going) else (body, [])
                 ends = dict(zip(inners, self.inline(piece, [*given, *of_body[:-count], *values]), strict=True))

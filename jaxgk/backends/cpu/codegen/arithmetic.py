@@ -243,10 +243,8 @@ def _by_two_products(b: Builder, x: Value, divisor: Value) -> Value:
     high = np.nextafter(high, kind(0)) if abs(Fraction(float(high))) > abs(inverse) else high  # so both have one sign
     low = kind(inverse - Fraction(float(high)))
     quotient = b.intrinsic("fma", x, constant(high, x.dtype), b.binary("fmul", x, constant(low, x.dtype)))
-    result, least = (
-        b.variable(quotient),
-        4 * np.finfo(x.dtype).tiny / abs(low),
-    )  # below it, the small product underflows
+    least = 4 * np.finfo(x.dtype).tiny / abs(low)  # below it, the small product underflows
+    result = b.variable(quotient)
     is_tiny = b.binary("fcmp olt", b.intrinsic("fabs", x), constant(least, x.dtype))
     with b.when(is_tiny, is_rare=True):
         b.set(result, b.binary("fdiv", x, divisor))

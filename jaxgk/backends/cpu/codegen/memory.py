@@ -182,13 +182,13 @@ class Memory:
             for shift, value in enumerate(values):
                 self._update(buffer, address._replace(shift=address.shift + shift), value, how, mask)
             return
-        order = [shift * lanes + lane for lane in range(lanes) for shift in range(run)]
         count = _leading_lanes(mask, lanes) if address.irregular is None else None
         if count and (address.stride != run or has_squares(values[0].dtype.itemsize, run, lanes)):
             rows = transposed(b, values) if run > 1 else [b.lane(values[0], lane) for lane in range(count)]
             for lane, row in enumerate(rows[:count]):
                 self._update(buffer, address.moved(lane * address.stride), row, how, None)
             return
+        order = [shift * lanes + lane for lane in range(lanes) for shift in range(run)]
         if address.irregular is None and address.stride == run:
             for start in range(0, len(order), lanes):
                 picks = order[start : start + lanes]
